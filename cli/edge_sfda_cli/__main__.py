@@ -1,0 +1,3 @@
+from edge_sfda_cli.main import main
+
+main()

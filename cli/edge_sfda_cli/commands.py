@@ -1,0 +1,204 @@
+"""The commands. Each is one call of a public function, imported late so that --help stays quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import edge_sfda
+from edge_sfda_cli import options as o
+from edge_sfda_cli import summaries
+from edge_sfda_cli.summaries import Report
+from edge_sfda_cli.terminal import terminal
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("edge-sfda"))
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Repair an object detector on the device, from unlabelled frames."""
+
+
+@app.command()
+def adapt(
+    model: o.Model,
+    images: o.Images,
+    recipe: Annotated[str, Option(metavar="default|paper|mean-teacher", help="How to adapt.")] = "default",
+    epochs: o.Epochs = None,
+    runs: o.Runs = o.DEFAULT_RUNS,
+    arch: o.Arch = None,
+    classes: o.Classes = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> Report:
+    """Adapt a detector to unlabelled frames."""
+    options = o.model_options(arch, classes, min_size, max_size)
+    with terminal() as progress:
+        run = edge_sfda.adapt(
+            model,
+            images,
+            runs=runs,
+            recipe=recipe,
+            epochs=epochs,
+            options=options,
+            device=device,
+            seed=seed,
+            progress=progress,
+        )
+    return summaries.of_run(run)
+
+
+@app.command()
+def export(
+    trt: Annotated[bool, Option("--trt", help="Also build a TensorRT engine.")] = False,
+    model: o.OptionalModel = None,
+    images: o.OptionalImages = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where to write. Default: the run's folder.")] = None,
+    runs: o.Runs = o.DEFAULT_RUNS,
+    arch: o.Arch = None,
+    classes: o.Classes = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    json: o.Json = False,
+) -> Report:
+    """Export the latest run, or --model, to ONNX and TensorRT."""
+    import edge_sfda_export
+
+    options = o.model_options(arch, classes, min_size, max_size)
+    with terminal() as progress:
+        done = edge_sfda_export.export(
+            model, images, out, runs=runs, trt=trt, options=options, device=device, progress=progress
+        )
+    return summaries.of_export(done)
+
+
+@app.command()
+def bench(
+    models: Annotated[
+        list[str] | None, Argument(help=".pth, .onnx or .engine files. Default: the latest run's.")
+    ] = None,
+    images: o.OptionalImages = None,
+    calls: Annotated[int, Option(min=1, help="Timed calls per model.")] = 100,
+    runs: o.Runs = o.DEFAULT_RUNS,
+    arch: o.Arch = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    json: o.Json = False,
+) -> Report:
+    """Time models side by side."""
+    import edge_sfda_export
+
+    options = o.model_options(arch, None, min_size, max_size)
+    with terminal() as progress:
+        rows = edge_sfda_export.bench(
+            models or (), images, runs=runs, calls=calls, options=options, device=device, progress=progress
+        )
+    return summaries.of_latencies(rows)
+
+
+@app.command("eval")
+def evaluate(
+    model: o.AnyModel,
+    images: o.Images,
+    labels: o.Labels,
+    arch: o.Arch = None,
+    classes: o.Classes = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    json: o.Json = False,
+) -> Report:
+    """Score a model against labelled frames."""
+    import edge_sfda_export
+
+    options = o.model_options(arch, classes, min_size, max_size)
+    with terminal() as progress:
+        scores = edge_sfda_export.evaluate(model, images, labels, options=options, device=device, progress=progress)
+    return summaries.of_scores(scores)
+
+
+@app.command()
+def predict(
+    model: o.AnyModel,
+    images: o.Images,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write the pictures and detections.json.")],
+    draw_above: Annotated[float, Option(min=0, max=1, help="Draw the boxes that score above this.")] = 0.5,
+    arch: o.Arch = None,
+    classes: o.Classes = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    json: o.Json = False,
+) -> Report:
+    """Draw and list what a model finds."""
+    import edge_sfda_export
+
+    options = o.model_options(arch, classes, min_size, max_size)
+    with terminal() as progress:
+        done = edge_sfda_export.predict(
+            model, images, out, draw_above=draw_above, options=options, device=device, progress=progress
+        )
+    return summaries.of_predictions(done)
+
+
+@app.command()
+def train(
+    images: o.Images,
+    labels: o.Labels,
+    model: o.OptionalModel = None,
+    epochs: o.Epochs = None,
+    runs: o.Runs = o.DEFAULT_RUNS,
+    arch: o.Arch = None,
+    classes: o.Classes = None,
+    min_size: o.MinSize = None,
+    max_size: o.MaxSize = None,
+    device: o.Device = "auto",
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> Report:
+    """Train on labelled frames, from --model or from scratch."""
+    options = o.model_options(arch, classes, min_size, max_size)
+    with terminal() as progress:
+        run = edge_sfda.train(
+            images,
+            labels,
+            model=model,
+            runs=runs,
+            epochs=epochs,
+            options=options,
+            device=device,
+            seed=seed,
+            progress=progress,
+        )
+    return summaries.of_run(run)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write the frames, runs and picture.")] = Path("demo"),
+    device: o.Device = "auto",
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> Report:
+    """Run the whole path on generated frames, offline."""
+    from edge_sfda_cli.demo import run_demo
+
+    with terminal() as progress:
+        done = run_demo(out, device=device, seed=seed, progress=progress)
+    return summaries.of_demo(done)

@@ -1,0 +1,70 @@
+"""The entry point. It turns every ending into an exit code and, with --json, exactly one JSON object."""
+
+import errno
+import json
+import signal
+import sys
+import traceback
+from contextlib import redirect_stdout
+
+import typer
+
+from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError, TryLaterError
+from edge_sfda_cli.commands import app
+from edge_sfda_cli.summaries import Report
+
+# Typer bundles its own Click or uses the installed one, by version, and exports only this subclass.
+UsageError = typer.BadParameter.__mro__[1]
+# What torch, CUDA and a Jetson's driver say when memory runs out.
+OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "bad_alloc", "NVML_SUCCESS", "ALLOC_FAILED")
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that nothing on the way up mistakes it for a failure of its own."""
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    as_json = "--json" in arguments
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            report = app(arguments or ["--help"], prog_name="edge-sfda", standalone_mode=False)
+    except (Exception, Stopped) as cause:
+        error = _explain(cause)
+        print(f"Error: {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"ok": False, "exit_code": error.exit_code, "error": str(error)}))
+        return error.exit_code
+    if not isinstance(report, Report):  # --help or --version, which have printed their answer
+        report = Report({}, "")
+    if as_json:
+        print(json.dumps({"ok": True, "exit_code": 0, **report.data}, default=str))
+    elif report.text:
+        print(report.text)
+    return 0
+
+
+def _stop(number: int, _frame: object) -> None:
+    raise Stopped(signal.Signals(number).name)
+
+
+def _explain(cause: BaseException) -> EdgeSfdaError:
+    if isinstance(cause, EdgeSfdaError):
+        return cause
+    if isinstance(cause, Stopped):
+        return TryLaterError(f"Stopped by {cause}. Earlier runs are untouched.")
+    if isinstance(cause, UsageError):
+        return InputError(f"{cause.format_message()} See --help.")  # type: ignore[attr-defined]
+    if isinstance(cause, MemoryError) or any(sign in str(cause) for sign in OUT_OF_MEMORY_SIGNS):
+        return DoesNotFitError(f"Out of memory. Free some, or lower --min-size. {cause}")
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DoesNotFitError(f"The disk is full: {cause}")
+    if isinstance(cause, OSError) and cause.filename:
+        return InputError(f"{cause.filename}: {cause.strerror}.")
+    traceback.print_exception(cause)
+    return EdgeSfdaError(f"This is a bug in edge-sfda: {cause!r}")

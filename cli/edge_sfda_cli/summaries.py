@@ -1,0 +1,106 @@
+"""What each command says at its end: to a script, and to a person."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edge_sfda_cli.options import DEFAULT_RUNS
+
+if TYPE_CHECKING:
+    from edge_sfda import Run
+    from edge_sfda.evaluation.scoring import Scores
+    from edge_sfda_cli.demo import Demo
+    from edge_sfda_export.exporting import Export
+    from edge_sfda_export.inference import Predictions
+    from edge_sfda_export.latency import Latency
+
+
+@dataclass(frozen=True)
+class Report:
+    data: dict[str, object]
+    text: str
+
+
+def of_run(run: Run) -> Report:
+    record = run.record
+    memory = f"{record.peak_memory_bytes / 1e9:.2f} GB"
+    if record.peak_cuda_bytes:
+        memory += f" and {record.peak_cuda_bytes / 1e9:.2f} GB on the GPU"
+    lines = [
+        f"Verdict: {record.verdict}",
+        *(f"  {reason}" for reason in record.reasons),
+        f"Trained on {record.images_trained} images from {record.frames} frames in "
+        f"{timedelta(seconds=round(record.seconds))}. Peak memory: {memory}.",
+        *_skipped(record.skipped_files),
+        f"Model: {run.model}",
+        f"Next:  {_command('export', run.folder.parent)}",
+    ]
+    return Report({"run": run.folder, "model": run.model, **asdict(record)}, "\n".join(lines))
+
+
+def of_export(done: Export) -> Report:
+    lines = [f"Exported {done.run or 'the model'} for {done.frame_width}×{done.frame_height} frames."]
+    lines += [f"  {file.path}: parity {file.parity.status}; {file.parity.detail}" for file in done.files]
+    if done.run and done.files[0].path.parent == done.run:
+        lines.append(f"Next:  {_command('bench', done.run.parent)}")
+    return Report(asdict(done), "\n".join(lines))
+
+
+def of_latencies(rows: list[Latency]) -> Report:
+    cells = [
+        [row.model, row.provider, f"{row.frame_width}×{row.frame_height}"]
+        + [f"{value:.1f}" for value in (row.median_ms, row.p95_ms, row.p99_ms, row.fps)]
+        for row in rows
+    ]
+    header = ["Model", "Runs on", "Frame", "Median ms", "p95 ms", "p99 ms", "Frames/s"]
+    return Report({"results": [asdict(row) for row in rows]}, _table([header, *cells], text_columns=3))
+
+
+def of_scores(scores: Scores) -> Report:
+    rows = [["Class", "AP50"], *([name, f"{value:.1f}"] for name, value in scores.AP50_per_class.items())]
+    total = f"mAP50 {scores.mAP50:.1f} and mAP50:95 {scores.mAP50_95:.1f}, on {scores.images} frames."
+    return Report(asdict(scores), f"{_table(rows, text_columns=1)}\n{total}")
+
+
+def of_predictions(done: Predictions) -> Report:
+    lines = [
+        f"{done.detections} detections in {done.images} frames.",
+        *_skipped(done.skipped_files),
+        f"Pictures:   {done.out}",
+        f"Detections: {done.detections_file}",
+    ]
+    return Report(asdict(done), "\n".join(lines))
+
+
+def of_demo(done: Demo) -> Report:
+    rows = [
+        ["Model", "Camera", "mAP50"],
+        ["source", "clear", f"{done.mAP50_clear:.1f}"],
+        ["source", "fog", f"{done.mAP50_before:.1f}"],
+        ["adapted without labels", "fog", f"{done.mAP50_after:.1f}"],
+    ]
+    ending = f"Verdict: {done.verdict}. The demo took {done.seconds:.0f} s.\nBefore and after: {done.picture}"
+    return Report(asdict(done), "\n\n".join([_table(rows, text_columns=2), of_latencies(done.latency).text, ending]))
+
+
+def _command(name: str, runs: Path) -> str:
+    return shlex.join(["edge-sfda", name, *([] if runs == DEFAULT_RUNS else ["--runs", str(runs)])])
+
+
+def _skipped(files: dict[str, str]) -> list[str]:
+    return [f"Unreadable files skipped: {len(files)}, such as {next(iter(files))}."] if files else []
+
+
+def _table(rows: list[list[str]], text_columns: int) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if column < text_columns else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )

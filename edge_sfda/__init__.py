@@ -1,0 +1,26 @@
+"""Source-free adaptation of object detectors. docs/python.md describes the public names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from edge_sfda.adaptation.adapt import adapt
+    from edge_sfda.adaptation.job import Run
+    from edge_sfda.adaptation.train import train
+    from edge_sfda.detectors.spec import ModelOptions
+
+__all__ = ["ModelOptions", "Run", "adapt", "train"]
+
+_HOMES = {
+    "ModelOptions": "detectors.spec",
+    "Run": "adaptation.job",
+    "adapt": "adaptation.adapt",
+    "train": "adaptation.train",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `edge-sfda --help` does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'edge_sfda' has no attribute {name!r}")
+    return getattr(import_module(f"edge_sfda.{_HOMES[name]}"), name)

@@ -1,0 +1,56 @@
+"""Learning from true labels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import clip_boxes_to_image
+
+from edge_sfda.adaptation.loop import batched
+from edge_sfda.data.geometry import resize
+from edge_sfda.data.labels import LabelledFrame, Labels, stream_labelled
+from edge_sfda.data.mosaic import Mosaic
+from edge_sfda.data.photometric import light_view
+from edge_sfda.detectors.protocol import Detector, Sampling
+from edge_sfda.structures import Example, Target, rescale_boxes, size_of
+
+MIXED_TOGETHER = 24  # frames that are in memory at once
+MOSAIC = Mosaic(zoom=(0.75, 1.33))
+SAMPLING = Sampling(regions=64, candidates=300)
+
+
+class Supervised:
+    def __init__(self, detector: Detector, labels: Labels) -> None:
+        self.detector, self.frames = detector.train(), labels.frames
+        self.class_of = labels.class_of_category(detector.spec.classes)
+        self.examples_per_epoch = len(self.frames)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.detector.parameters() if parameter.requires_grad]
+
+    def examples(self) -> Iterator[Example]:
+        order = [self.frames[index] for index in torch.randperm(len(self.frames)).tolist()]
+        for group in batched((self._example(*pair) for pair in stream_labelled(order)), MIXED_TOGETHER):
+            for mosaic in MOSAIC.draw(group):
+                yield replace(mosaic, image=light_view(mosaic.image))
+
+    def losses(self, batch: list[Example]) -> dict[str, Tensor]:
+        targets = [each.target for each in batch]
+        no_regions = [target.boxes[:0] for target in targets]
+        return self.detector.losses([each.image for each in batch], targets, SAMPLING, no_regions)[0]
+
+    def after_step(self) -> None:
+        """There is no teacher to update."""
+
+    def after_epoch(self) -> None:
+        """There is no teacher to update."""
+
+    def _example(self, frame: LabelledFrame, pixels: Tensor) -> Example:
+        size = self.detector.input_size(size_of(pixels))
+        boxes = clip_boxes_to_image(rescale_boxes(frame.boxes, size_of(pixels), size), size)
+        labels = frame.classes(self.class_of)
+        real = (labels > 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        single = real & ~frame.crowd
+        target = Target(boxes[single], labels[single], boxes[real & frame.crowd])
+        return Example(resize(pixels, size).to(self.detector.device), target.to(self.detector.device))

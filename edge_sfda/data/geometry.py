@@ -1,0 +1,17 @@
+"""Changes that move pixels, and the boxes with them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from edge_sfda.structures import Size, size_of
+
+
+def resize(picture: Tensor, size: Size) -> Tensor:
+    """Bilinear and without antialiasing, as the stock models resize. Bytes must be on the CPU."""
+    return picture if size == size_of(picture) else F.interpolate(picture[None], size, mode="bilinear")[0]
+
+
+def mirror_boxes(boxes: Tensor, width: int) -> Tensor:
+    x1, y1, x2, y2 = boxes.unbind(1)
+    return torch.stack([width - x2, y1, width - x1, y2], 1)

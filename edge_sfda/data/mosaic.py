@@ -1,0 +1,84 @@
+"""Mosaics: four zoomed and mirrored crops in one image, most of them cut around an object.
+
+They show objects at new sizes and in new company, and spend few pixels on empty road.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_area
+
+from edge_sfda.data.geometry import mirror_boxes, resize
+from edge_sfda.data.photometric import by_chance, to_float, uniform
+from edge_sfda.structures import Example, Instances, Size, Target, rescale_boxes, size_of
+
+BLANK = 0.45  # close to the mean that the models subtract
+AROUND_AN_OBJECT = 0.8  # share of the crops
+KEPT_IF_VISIBLE, IGNORED_IF_VISIBLE, NODE_IF_VISIBLE = 0.6, 0.1, 0.8  # shares of a box's area
+SMALLEST_SIDE = 2  # pixels
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    zoom: tuple[float, float]
+
+    def draw(self, examples: list[Example]) -> Iterator[Example]:
+        """As many mosaics as there are examples, each example in four of them."""
+        for picks in torch.stack([torch.randperm(len(examples)) for _ in range(4)], 1).tolist():
+            yield self.compose([examples[pick] for pick in picks])
+
+    def compose(self, four: list[Example]) -> Example:
+        """A float image of the first example's size."""
+        height, width = size_of(four[0].image)
+        canvas = torch.full((3, height, width), BLANK, device=four[0].image.device)
+        y, x = int(height * uniform(0.35, 0.65)), int(width * uniform(0.35, 0.65))
+        tiles = (0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)
+        pasted = [self._paste(example, canvas, tile) for example, tile in zip(four, tiles, strict=True)]
+        nodes = [instances for _, instances in pasted if instances is not None]
+        return Example(canvas, Target.join([target for target, _ in pasted]), Instances.join(nodes) if nodes else None)
+
+    def _paste(
+        self, example: Example, canvas: Tensor, tile: tuple[int, int, int, int]
+    ) -> tuple[Target, Instances | None]:
+        left, top, right, bottom = tile
+        zoom = math.exp(uniform(*map(math.log, self.zoom)))
+        x, y, window = _choose_window(example, (round((bottom - top) / zoom), round((right - left) / zoom)))
+        size = (
+            max(1, min(bottom - top, round(window[0] * zoom))),
+            max(1, min(right - left, round(window[1] * zoom))),
+        )
+        pixels = resize(to_float(example.image[:, y : y + window[0], x : x + window[1]]), size)
+        mirrored = by_chance(0.5)
+        canvas[:, top : top + size[0], left : left + size[1]] = pixels.flip(2) if mirrored else pixels
+
+        def move(boxes: Tensor) -> tuple[Tensor, Tensor]:
+            """The boxes on the canvas, and how much of each shows."""
+            whole = rescale_boxes(boxes - boxes.new_tensor([x, y, x, y]), window, size)
+            whole = mirror_boxes(whole, size[1]) if mirrored else whole
+            cut = whole.clamp(min=0).minimum(boxes.new_tensor([size[1], size[0]] * 2))
+            return cut + boxes.new_tensor([left, top] * 2), box_area(cut) / box_area(whole)
+
+        boxes, visible = move(example.target.boxes)
+        kept = (visible > KEPT_IF_VISIBLE) & ((boxes[:, 2:] - boxes[:, :2]).amin(1) > SMALLEST_SIDE)
+        ignored, ignored_visible = move(example.target.ignored)
+        ignored = torch.cat([ignored[ignored_visible > 0], boxes[~kept & (visible > IGNORED_IF_VISIBLE)]])
+        target = Target(boxes[kept], example.target.labels[kept], ignored)
+        if example.instances is None:
+            return target, None
+        regions, visible = move(example.instances.regions)
+        return target, replace(example.instances, regions=regions)[visible > NODE_IF_VISIBLE]
+
+
+def _choose_window(example: Example, wanted: Size) -> tuple[int, int, Size]:
+    height, width = size_of(example.image)
+    rows, columns = max(1, min(height, wanted[0])), max(1, min(width, wanted[1]))
+    target = example.target
+    if len(target.boxes) and by_chance(AROUND_AN_OBJECT):
+        x1, y1, x2, y2 = target.boxes[int(torch.randint(len(target.boxes), ()))].tolist()
+        x, y = uniform(x2 - columns, x1), uniform(y2 - rows, y1)
+    else:
+        x, y = uniform(0, width - columns), uniform(0, height - rows)
+    return int(min(max(x, 0), width - columns)), int(min(max(y, 0), height - rows)), (rows, columns)

@@ -1,0 +1,67 @@
+"""Finding a detector's tensors in a checkpoint file, without running any code from it."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from edge_sfda.errors import InputError
+
+Weights = dict[str, Tensor]
+
+# When a checkpoint holds several models, such as an average too, these keys name the main one.
+MAIN_MODEL_KEYS = ("model", "state_dict", "model_state_dict")
+SAVE_A_STATE_DICT = "Save the weights alone, with torch.save(model.state_dict(), 'model.pth')."
+
+
+def read_weights(path: Path, landmark: str) -> Weights:
+    """The state dict that has the key `landmark`, out of its wrappers and key prefixes."""
+    found = dict(_state_dicts(_unpickle(path), landmark, ()))
+    if not found:
+        raise InputError(f"{path} holds no torchvision Faster R-CNN: no tensor is named {landmark}.")
+    main = [place for place in found if place[0] in MAIN_MODEL_KEYS] or list(found)
+    if len(main) > 1:
+        names = ", ".join("/".join(filter(None, place)) for place in main)
+        raise InputError(f"{path} holds several models ({names}). {SAVE_A_STATE_DICT}")
+    return found[main[0]]
+
+
+def first_non_finite(weights: Weights) -> str | None:
+    return next((key for key, tensor in weights.items() if not tensor.isfinite().all()), None)
+
+
+def _unpickle(path: Path) -> object:
+    if not path.is_file():
+        raise InputError(f"The model {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # torchvision's reference scripts
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file can make the readers raise nearly anything
+        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+            raise InputError(
+                f"{path} holds a pickled Python object ({code[1]}), and loading that could run code. "
+                + SAVE_A_STATE_DICT
+            ) from error
+        cause = error.strerror if isinstance(error, PermissionError) else "it is cut off, or is another kind of file"
+        raise InputError(f"Cannot read {path} as a checkpoint: {cause}.") from error
+
+
+def _state_dicts(content: object, landmark: str, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Weights]]:
+    if not isinstance(content, Mapping):
+        return
+    # torch.compile renames the keys of whichever part was compiled, so its mark can be anywhere.
+    tensors = {str(key).replace("_orig_mod.", ""): value for key, value in content.items() if isinstance(value, Tensor)}
+    for prefix in [key.removesuffix(landmark) for key in tensors if key.endswith(landmark)]:
+        own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        yield (*place, prefix), own
+    for key, value in content.items():
+        yield from _state_dicts(value, landmark, (*place, str(key)))

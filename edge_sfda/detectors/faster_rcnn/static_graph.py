@@ -1,0 +1,101 @@
+"""Faster R-CNN inference with fixed shapes, for export.
+
+Where torchvision drops a row, this keeps it and zeroes its score.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead
+from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
+from edge_sfda.ops.roi_align import BINS_PER_SIDE, COARSE_MAP_CELLS, gather_pool
+from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
+from edge_sfda.structures import Size, rescale_boxes
+
+SMALLEST_DETECTION = 0.01  # pixels, as in torchvision
+
+
+class StaticGraph(nn.Module):
+    def __init__(self, stages: Stages, frame_size: Size, input_size: Size) -> None:
+        super().__init__()
+        self.stages, self.frame_size, self.input_size = stages, frame_size, input_size
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        scene = self.stages.scene(self._prepare(image), [self.input_size])
+        regions, is_real = self._propose(scene)
+        logits, deltas = self.stages.roi_heads.box_predictor(self._describe(scene, regions))
+        boxes, scores, labels = self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
+        found = (scores > 0).float()
+        boxes = rescale_boxes(boxes, self.input_size, self.frame_size) * found[:, None]
+        return boxes[None], scores[None], (labels * found).int()[None], found.sum(0, keepdim=True).int()
+
+    def _prepare(self, image: Tensor) -> Tensor:
+        pixels = image.float().permute(0, 3, 1, 2)
+        if self.input_size != self.frame_size:
+            pixels = F.interpolate(pixels, self.input_size, mode="bilinear")
+        height, width = self.stages.padded_size(self.input_size)
+        return F.pad(
+            self.stages.normalise(pixels / 255),
+            (0, width - self.input_size[1], 0, height - self.input_size[0]),
+        )
+
+    def _propose(self, scene: Scene) -> tuple[Tensor, Tensor]:
+        rpn = self.stages.rpn
+        counts = [min(anchors, rpn._pre_nms_top_n["testing"]) for anchors in scene.anchors_per_level]
+        level_scores, level_rows, first_row = [], [], 0
+        for anchors, count in zip(scene.anchors_per_level, counts, strict=True):
+            logits, rows = scene.objectness[0, first_row : first_row + anchors].topk(count)
+            # Scores must sort like the logits and stay positive; a sigmoid would round the best ones to 1.
+            level_scores.append(F.pad(logits.clamp(-80, 80).exp(), (0, max(counts) - count)))
+            level_rows.append(F.pad(rows + first_row, (0, max(counts) - count)))
+            first_row += anchors
+        odds, rows = torch.cat(level_scores), torch.cat(level_rows)
+        boxes = self._clip(rpn.box_coder.decode_single(scene.deltas[0][rows], scene.anchors[rows]))
+        odds = odds * ((odds >= rpn.score_thresh / (1 - rpn.score_thresh)) & _at_least(boxes, rpn.min_size)).float()
+        odds = suppress_sorted(boxes.view(len(counts), -1, 4), odds.view(len(counts), -1), rpn.nms_thresh)
+        odds, rows = odds.flatten().topk(min(sum(counts), rpn._post_nms_top_n["testing"]))
+        return boxes[rows], (odds > 0).float()
+
+    def _describe(self, scene: Scene, regions: Tensor) -> Tensor:
+        heads = self.stages.roi_heads
+        maps, scales = self.stages.pooled_maps(scene)
+        single_map = isinstance(heads.box_head, SingleMapHead)
+        if single_map and int(maps[0].shape[2]) * int(maps[0].shape[3]) <= COARSE_MAP_CELLS:
+            return heads.box_head(maps[0], scales[0], [regions])
+
+        # A region moves up one level each time its side doubles.
+        pool = heads.box_roi_pool
+        area = (regions[:, 2] - regions[:, 0]) * (regions[:, 3] - regions[:, 1])
+        levels = torch.zeros_like(area)
+        for scale in sorted(set(scales[1:]) - {scales[0]}):
+            side = pool.canonical_scale / scale / 2**pool.canonical_level
+            levels = levels + (area >= side**2).float()
+        bins = gather_pool(maps, scales, regions, levels.long())
+        if single_map:
+            return heads.box_head.from_bins(bins)
+        return heads.box_head(bins.transpose(1, 2).reshape(int(regions.shape[0]), -1, BINS_PER_SIDE, BINS_PER_SIDE))
+
+    def _detect(self, regions: Tensor, chances: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.stages.roi_heads
+        count, classes = (int(extent) for extent in chances.shape)
+        # Chances sum to one, so only this many classes of a region can pass the score threshold.
+        per_region = min(classes - 1, math.ceil(1 / heads.score_thresh) - 1)
+        scores, labels = chances[:, 1:].topk(per_region, dim=1)
+        scores, labels = scores.flatten(), labels.flatten() + 1
+        owners = torch.arange(count * per_region, device=regions.device) // per_region
+        own_deltas = deltas.view(-1, 4)[owners * classes + labels]
+        boxes = self._clip(heads.box_coder.decode_single(own_deltas, regions[owners]))
+        scores = scores * ((scores > heads.score_thresh) & _at_least(boxes, SMALLEST_DETECTION)).float()
+        scores, rows = pick_greedily(boxes, scores, labels, heads.nms_thresh, heads.detections_per_img)
+        return boxes[rows], scores, labels[rows].float()
+
+    def _clip(self, boxes: Tensor) -> Tensor:
+        height, width = self.input_size
+        return torch.minimum(F.relu(boxes), boxes.new_tensor([width, height, width, height]))
+
+
+def _at_least(boxes: Tensor, side: float) -> Tensor:
+    return (boxes[:, 2:] - boxes[:, :2]).amin(1) >= side

@@ -1,0 +1,126 @@
+"""A model as users store it: a state dict and its description."""
+
+import io
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from edge_sfda.detectors.checkpoint import Weights, first_non_finite, read_weights
+from edge_sfda.detectors.faster_rcnn.architectures import ARCHITECTURES, LANDMARK
+from edge_sfda.detectors.protocol import Architecture, Detector
+from edge_sfda.detectors.spec import (
+    NO_OPTIONS,
+    Description,
+    ModelOptions,
+    ModelSpec,
+    complete_classes,
+    numbered_classes,
+    read_description,
+)
+from edge_sfda.errors import DivergedError, InputError
+from edge_sfda.files import replacing, write_json
+from edge_sfda.structures import Detections
+
+log = logging.getLogger(__name__)
+
+PUBLISHED_PREFIX = "torchvision:"
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: ModelSpec
+    weights: Weights
+
+    def detector(self, device: torch.device, live_norms: bool = False) -> Detector:
+        """A trainable copy."""
+        return _architecture(self.spec.arch).detector(self.spec, self.weights, live_norms).to(device)
+
+    def stock(self, device: torch.device) -> Callable[[Tensor], Detections]:
+        return _architecture(self.spec.arch).stock(self.spec, self.weights, device)
+
+    def with_classes(self, classes: tuple[str, ...]) -> "Model":
+        """The same model, with untrained layers wherever the class count sets the shape."""
+        spec = replace(self.spec, classes=classes)
+        fresh = _architecture(spec.arch).fresh_weights(spec)
+        return Model(
+            spec,
+            {key: old if old.shape == fresh[key].shape else fresh[key] for key, old in self.weights.items()},
+        )
+
+    def save(self, path: Path) -> None:
+        if key := first_non_finite(self.weights):
+            raise DivergedError(f"Training left non-finite values in {key}, so no model was saved.")
+        as_float32 = {key: value.float() if value.is_floating_point() else value for key, value in self.weights.items()}
+        content = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
+        torch.save(as_float32, content)
+        write_json(path.with_suffix(".json"), asdict(self.spec))
+        with replacing(path) as draft:
+            draft.write_bytes(content.getbuffer())
+
+
+def load_model(source: str | Path, options: ModelOptions = NO_OPTIONS) -> Model:
+    """Load a checkpoint file, or `torchvision:<constructor>`, which alone may download."""
+    name = str(source)
+    if name.startswith(PUBLISHED_PREFIX):
+        published, weights = _architecture(name.removeprefix(PUBLISHED_PREFIX)).published()
+        description = Description(**asdict(published))
+    else:
+        weights = read_weights(Path(source), LANDMARK)
+        description = read_description(Path(source))
+    spec = _resolve(description.overridden_by(options), weights, name)
+    try:
+        weights = _architecture(spec.arch).checked(spec, weights)
+    except ValueError as error:
+        raise InputError(f"{name} is not a {spec.arch}: {error}.") from error
+    if key := first_non_finite(weights):
+        raise InputError(f"{name} is damaged: {key} holds NaN or infinity.")
+    return Model(spec, weights)
+
+
+def untrained_model(arch: str, classes: tuple[str, ...], options: ModelOptions = NO_OPTIONS) -> Model:
+    min_size, max_size = _architecture(arch).input_sizes
+    spec = ModelSpec(arch, classes, options.min_size or min_size, options.max_size or max_size)
+    return Model(spec, _architecture(arch).fresh_weights(spec))
+
+
+def _architecture(arch: str) -> Architecture:
+    if arch not in ARCHITECTURES:
+        raise InputError(f"Unknown architecture {arch!r}. Choose from {', '.join(ARCHITECTURES)}.")
+    return ARCHITECTURES[arch]
+
+
+def _resolve(known: Description, weights: Weights, name: str) -> ModelSpec:
+    """Fill the gaps from the weights and the constructor's defaults, and say so."""
+    arch = known.arch or _recognise(weights, name)
+    architecture = _architecture(arch)
+    count = architecture.class_count(weights)
+    min_size, max_size = architecture.input_sizes
+    spec = ModelSpec(
+        arch,
+        complete_classes(known.classes, count, name) if known.classes else numbered_classes(count),
+        known.min_size or min_size,
+        known.max_size or max_size,
+        known.norm_eps,
+    )
+    assumed = [f"{key} {getattr(spec, key)}" for key in ("arch", "min_size", "max_size") if not getattr(known, key)]
+    if not known.classes:
+        assumed.append(f"{count - 1} classes known by id only")
+    if assumed:
+        log.warning("%s: assuming %s.", name, ", ".join(assumed))
+    return spec
+
+
+def _recognise(weights: Weights, name: str) -> str:
+    matches = [arch for arch, architecture in ARCHITECTURES.items() if architecture.fits(weights)]
+    if not matches:
+        raise InputError(f"{name} is none of the supported models: {', '.join(ARCHITECTURES)}.")
+    if len(matches) > 1:
+        raise InputError(
+            f"{name} could be {' or '.join(matches)}: they share every tensor shape and differ in "
+            "input size. Say which with --arch."
+        )
+    return matches[0]

@@ -1,0 +1,95 @@
+"""What a state dict does not say about its model, and where that comes from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt
+
+from edge_sfda.errors import InputError
+from edge_sfda.files import read_json
+
+log = logging.getLogger(__name__)
+
+BACKGROUND = "background"
+DEFAULT_NORM_EPS = 1e-5
+SMALLEST_INPUT, LARGEST_INPUT = 32, 8192
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The content of `model.json`."""
+
+    arch: str
+    classes: tuple[str, ...]  # background first; a class without a name is called by its index
+    min_size: int
+    max_size: int
+    norm_eps: float = DEFAULT_NORM_EPS
+
+    def __post_init__(self) -> None:
+        if not SMALLEST_INPUT <= self.min_size <= self.max_size <= LARGEST_INPUT:
+            raise InputError(
+                f"The input size must satisfy {SMALLEST_INPUT} <= min_size <= max_size <= {LARGEST_INPUT}, "
+                f"but min_size is {self.min_size} and max_size is {self.max_size}. "
+                "Set --min-size and --max-size."
+            )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What the user says about a model. It wins over the model's `.json` file."""
+
+    arch: str | None = None
+    classes: Sequence[str] | None = None  # with or without the background
+    min_size: int | None = None
+    max_size: int | None = None
+
+
+NO_OPTIONS = ModelOptions()
+
+
+class Description(BaseModel):
+    """A `NAME.json` beside `NAME.pth`. Any field may be missing."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    arch: str | None = None
+    classes: list[str] | None = None
+    min_size: PositiveInt | None = None
+    max_size: PositiveInt | None = None
+    norm_eps: NonNegativeFloat = DEFAULT_NORM_EPS
+
+    def overridden_by(self, options: ModelOptions) -> "Description":
+        return self.model_copy(update={key: value for key, value in vars(options).items() if value is not None})
+
+
+def read_description(weights: Path) -> Description:
+    # A link such as `current.pth` may have its description beside the link or beside the real file.
+    for path in (weights.with_suffix(".json"), weights.resolve().with_suffix(".json")):
+        if path.exists():
+            description = read_json(path, Description, "a model description")
+            if description.model_extra:
+                log.warning("%s: ignoring unknown keys: %s.", path, ", ".join(description.model_extra))
+            return description
+    return Description()
+
+
+def numbered_classes(count: int) -> tuple[str, ...]:
+    return (BACKGROUND, *map(str, range(1, count)))
+
+
+def is_background(name: str) -> bool:
+    return name.strip("_ ").casefold() in {BACKGROUND, "bg"}
+
+
+def complete_classes(names: Sequence[str], count: int, model: str) -> tuple[str, ...]:
+    """The `count` class names of a model, from a list that may leave out the background."""
+    if len(names) == count:
+        return tuple(names)
+    if len(names) == count - 1 and not any(map(is_background, names)):
+        return (BACKGROUND, *names)
+    raise InputError(
+        f"{model} has {count - 1} classes and a background, which does not fit the names "
+        f"{', '.join(names)}. Correct --classes or the model's .json file."
+    )

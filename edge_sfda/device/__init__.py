@@ -1,0 +1,1 @@
+"""Choosing the compute device, and reading its memory."""

@@ -1,0 +1,31 @@
+"""Peak memory of a process."""
+
+import threading
+from contextlib import suppress
+
+import psutil
+
+SAMPLE_SECONDS = 0.01
+
+
+class PeakMemory:
+    """Samples resident memory while open. The kernel's own peak would include whatever ran before."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self._process = psutil.Process(pid)
+        self.bytes: int = self._process.memory_info().rss
+        self._closed = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> "PeakMemory":
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._sampler.join()
+
+    def _sample(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while not self._closed.wait(SAMPLE_SECONDS):
+                self.bytes = max(self.bytes, self._process.memory_info().rss)

@@ -1,0 +1,1 @@
+"""Running a model on frames, then scoring or drawing what it finds."""

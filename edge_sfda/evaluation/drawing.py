@@ -1,0 +1,28 @@
+"""Detections drawn on their frame."""
+
+import colorsys
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from edge_sfda.structures import Detections
+
+GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any number of classes apart
+
+
+def draw(frame: Tensor, found: Detections, classes: Sequence[str]) -> Image.Image:
+    picture = Image.fromarray(frame.permute(1, 2, 0).numpy())
+    pen = ImageDraw.Draw(picture)
+    stroke = max(1, round(min(picture.size) / 200))
+    font = ImageFont.load_default(max(9, min(picture.size) // 30))
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
+    for box, score, label in reversed(list(rows)):  # the best ends up on top
+        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * GOLDEN_RATIO % 1, 0.6, 1))
+        pen.rectangle(box, outline=colour, width=stroke)
+        caption = f"{classes[label]} {score:.2f}"
+        _, _, width, height = pen.textbbox((0, 0), caption, font)
+        x, y = max(0, min(box[0], picture.width - width)), max(0, box[1] - height - 1)
+        pen.rectangle((x, y, x + width, y + height), fill=colour)
+        pen.text((x, y), caption, "black", font)
+    return picture

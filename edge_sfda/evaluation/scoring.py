@@ -1,0 +1,52 @@
+"""Scoring a runner against labels."""
+
+import logging
+from dataclasses import dataclass
+from statistics import fmean
+
+from edge_sfda.data.labels import Labels, stream_labelled
+from edge_sfda.errors import InputError
+from edge_sfda.evaluation.average_precision import Truth, average_precision
+from edge_sfda.evaluation.runner import Runner
+from edge_sfda.progress import Progress, silent, tracked
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Average precision from 0 to 100, over the classes that the model knows and the labels show."""
+
+    mAP50: float
+    mAP50_95: float
+    AP50_per_class: dict[str, float]
+    unmatched_categories: list[str]
+    images: int
+
+
+def score(runner: Runner, labels: Labels, progress: Progress = silent) -> Scores:
+    class_of = labels.class_of_category(runner.classes)
+    used = labels.used_categories()
+    unmatched = [labels.categories[category] for category in sorted(used - class_of.keys())]
+    truths = []
+    for frame in labels.frames:
+        classes = frame.classes(class_of)
+        truths.append(Truth(frame.boxes[classes > 0], classes[classes > 0], frame.crowd[classes > 0]))
+    if all(truth.crowd.all() for truth in truths):
+        raise InputError(
+            f"No box in {labels.source} ({', '.join(unmatched)}) is of one of the model's classes "
+            f"({', '.join(runner.classes[1:])})."
+        )
+    if unmatched:
+        log.warning("Not scored, because the model has no such class: %s.", ", ".join(unmatched))
+
+    frames = tracked(stream_labelled(labels.frames), len(labels.frames), "Scoring", progress)
+    by_class = average_precision(truths, [runner.detect(pixels, frame.path) for frame, pixels in frames])
+    name_of = {index: labels.categories[category] for category, index in class_of.items()}
+    return Scores(
+        mAP50=fmean(curve[0] for curve in by_class.values()),
+        mAP50_95=fmean(fmean(curve) for curve in by_class.values()),
+        AP50_per_class={name_of[index]: curve[0] for index, curve in by_class.items()},
+        unmatched_categories=unmatched,
+        images=len(labels.frames),
+    )

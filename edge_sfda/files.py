@@ -1,0 +1,74 @@
+"""Writing files whole or not at all, and reading JSON into checked types."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from edge_sfda.errors import InputError
+
+T = TypeVar("T")
+
+# Marks a folder that edge-sfda made, so that its pictures are never taken for camera frames.
+OWN_FOLDER_MARK = ".edge-sfda"
+
+
+def is_own_folder(folder: Path) -> bool:
+    return (folder / OWN_FOLDER_MARK).exists()
+
+
+def make_own_folder(folder: Path) -> None:
+    """Private, because these folders hold camera pixels."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder / OWN_FOLDER_MARK).touch()
+
+
+def claim_output_folder(folder: Path) -> None:
+    """Accept a new folder, an empty one or one of ours, so that nobody's files are overwritten."""
+    if folder.exists() and not is_own_folder(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--out {folder} is not empty, and edge-sfda did not make it. Choose a new folder.")
+    make_own_folder(folder)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft path that becomes `path`, in one step, only if the block succeeds."""
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, schema: type[T], what: str) -> T:
+    try:
+        return TypeAdapter(schema).validate_python(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "top level"
+        raise InputError(f"{path} is not {what}: {place}: {first['msg']}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not {what}: it is not valid JSON ({error}).") from error
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

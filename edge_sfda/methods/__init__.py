@@ -1,0 +1,1 @@
+"""The ideas that recipes are made of, one file each."""

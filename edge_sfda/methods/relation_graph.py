@@ -1,0 +1,96 @@
+"""The instance relation graph (IRG) and its two losses.
+
+From VS, Oza and Patel, "Instance Relation Graph Guided Source-Free Domain Adaptive Object Detection",
+CVPR 2023, with the settings of the authors' code. docs/recipes.md has the formulas.
+
+The R nodes of a batch are processed together; `same_image` (R, R) keeps each image's graph separate.
+Everything here is float32, because squared relation scores overflow float16.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from edge_sfda.structures import Instances
+
+HIDDEN_WIDTH = 512
+TEMPERATURE = 0.07
+CONTRAST_WEIGHT = 0.5
+RELATED_ABOVE = 0.5  # of the range of a node's scores
+EPSILON = 1e-12
+
+Classifier = Callable[[Tensor], Tensor]
+
+
+class RelationGraph(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
+        self.convolutions = nn.ModuleList()
+        for inputs, outputs in pairwise([width, HIDDEN_WIDTH, HIDDEN_WIDTH, width]):
+            layer = nn.Linear(inputs, outputs)
+            nn.init.xavier_normal_(layer.weight, gain=0.02)
+            nn.init.zeros_(layer.bias)
+            self.convolutions.append(layer)
+        self.anchor_head, self.partner_head = _projection_head(width), _projection_head(width)
+
+    def losses(
+        self,
+        student: Instances,
+        teacher: Instances,
+        nodes_per_image: list[int],
+        classifiers: tuple[Classifier, Classifier],
+    ) -> dict[str, Tensor]:
+        """`classifiers` are the student's and the teacher's."""
+        images = torch.repeat_interleave(torch.tensor(nodes_per_image)).to(student.features.device)
+        same_image = images[:, None] == images
+        student_scores, student_nodes = self(student.features, same_image)
+        _, teacher_nodes = self(teacher.features, same_image)
+        related = related_pairs(student_scores.detach(), same_image)
+        anchors, partners = self.anchor_head(student.features), self.partner_head(student.features)
+        return {
+            "graph_distillation": distillation(teacher.logits, student.logits)
+            + distillation(student.logits, classifiers[0](student_nodes))
+            + distillation(teacher.logits, classifiers[1](teacher_nodes)),
+            "graph_contrast": contrast(anchors, partners, related, same_image),
+        }
+
+    def forward(self, nodes: Tensor, same_image: Tensor) -> tuple[Tensor, Tensor]:
+        """(R, R) relation scores, and the (R, D) nodes after they have passed along the edges."""
+        scores = self.query(nodes) @ self.key(nodes).T
+        weights = edges(scores, same_image)
+        for layer in self.convolutions:
+            nodes = layer(weights @ nodes).relu()
+        return scores, nodes
+
+
+def edges(scores: Tensor, same_image: Tensor) -> Tensor:
+    strength = scores.square() * same_image
+    return strength / strength.sum(1, keepdim=True).clamp(min=EPSILON)
+
+
+def related_pairs(scores: Tensor, same_image: Tensor) -> Tensor:
+    """Each node's positives: itself, and those in the upper half of its range of scores."""
+    lowest = scores.where(same_image, torch.inf).amin(1, keepdim=True)
+    highest = scores.where(same_image, -torch.inf).amax(1, keepdim=True)
+    related = (scores - lowest) / (highest - lowest + EPSILON) > RELATED_ABOVE
+    return (related & same_image).fill_diagonal_(True)
+
+
+def distillation(target_logits: Tensor, logits: Tensor) -> Tensor:
+    """Mean KL divergence from a fixed target."""
+    wanted = target_logits.detach().log_softmax(1)
+    return (wanted.exp() * (wanted - logits.log_softmax(1))).sum(1).mean()
+
+
+def contrast(anchors: Tensor, partners: Tensor, related: Tensor, same_image: Tensor) -> Tensor:
+    similarity = F.normalize(anchors) @ F.normalize(partners).T / TEMPERATURE
+    log_chance = similarity.where(same_image, -torch.inf).log_softmax(1)
+    return -CONTRAST_WEIGHT * (log_chance.where(related, 0).sum(1) / related.sum(1)).mean()
+
+
+def _projection_head(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))

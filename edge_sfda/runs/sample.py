@@ -1,0 +1,23 @@
+"""The few frames that a run keeps for export's checks, because cameras overwrite their folders."""
+
+import shutil
+from pathlib import Path
+
+from edge_sfda.data.frames import FrameFolder, spread
+
+SAMPLE_FRAMES = 32
+SAMPLE_BYTES = 32_000_000
+
+
+def keep_sample(frames: FrameFolder, folder: Path) -> None:
+    """Copy evenly spaced readable frames. The first is kept whatever its size."""
+    folder.mkdir(mode=0o700)
+    written = 0
+    for number, (path, _) in enumerate(frames.stream(spread(frames.paths, SAMPLE_FRAMES))):
+        try:
+            written += path.stat().st_size
+            if number and written > SAMPLE_BYTES:
+                break
+            shutil.copyfile(path, folder / f"{number:02d}{path.suffix.lower()}")
+        except FileNotFoundError:  # the camera has just deleted it
+            continue

@@ -1,0 +1,100 @@
+"""The values that pass between data, detectors and methods.
+
+Used throughout the project:
+    frame   uint8 (3, H, W), RGB, as the camera wrote it
+    image   (3, h, w) at the detector's input size; uint8 while stored, float in 0..1 when it goes in
+    boxes   float32 (N, 4) as x1, y1, x2, y2, in pixels of the frame or image that they belong to
+    labels  int64 (N,), indices into the class list, where 0 is the background
+    R, D, K numbers of regions, feature channels and classes (background included)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Size = tuple[int, int]
+"""Height, then width."""
+
+
+def size_of(picture: Tensor) -> Size:
+    return picture.shape[-2], picture.shape[-1]
+
+
+def rescale_boxes(boxes: Tensor, old: Size, new: Size) -> Tensor:
+    return boxes * boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What a model finds in one picture, best first."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: Tensor | slice) -> Detections:
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows])
+
+    def above(self, score: float) -> Detections:
+        return self[self.scores > score]
+
+    def cpu(self) -> Detections:
+        return Detections(self.boxes.cpu(), self.scores.cpu(), self.labels.cpu())
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model should find in one picture. Areas in `ignored` are neither object nor background."""
+
+    boxes: Tensor
+    labels: Tensor
+    ignored: Tensor
+
+    def to(self, device: torch.device) -> Target:
+        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device))
+
+    @staticmethod
+    def join(parts: list[Target]) -> Target:
+        return Target(
+            torch.cat([part.boxes for part in parts]),
+            torch.cat([part.labels for part in parts]),
+            torch.cat([part.ignored for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Regions as one network sees them. These are the nodes of the relation graph."""
+
+    regions: Tensor  # (R, 4)
+    features: Tensor  # (R, D)
+    logits: Tensor  # (R, K)
+
+    def __len__(self) -> int:
+        return len(self.regions)
+
+    def __getitem__(self, rows: Tensor | slice) -> Instances:
+        return Instances(self.regions[rows], self.features[rows], self.logits[rows])
+
+    @staticmethod
+    def join(parts: list[Instances]) -> Instances:
+        return Instances(
+            torch.cat([part.regions for part in parts]),
+            torch.cat([part.features for part in parts]),
+            torch.cat([part.logits for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Example:
+    """One image to train on. `instances` are the teacher's, when a method needs them."""
+
+    image: Tensor
+    target: Target
+    instances: Instances | None = None

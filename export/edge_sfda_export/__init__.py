@@ -1,0 +1,7 @@
+"""Export to ONNX and TensorRT, and the jobs that take any kind of model file."""
+
+from edge_sfda_export.exporting import export
+from edge_sfda_export.inference import evaluate, predict
+from edge_sfda_export.latency import bench
+
+__all__ = ["bench", "evaluate", "export", "predict"]

@@ -1,0 +1,53 @@
+"""ONNX Runtime behind the runner interface."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from edge_sfda.errors import InputError, MissingDependencyError
+from edge_sfda.evaluation.runner import Runner
+from edge_sfda.structures import Detections
+from edge_sfda_export import optional
+from edge_sfda_export.onnx_graph import CLASSES_KEY
+from edge_sfda_export.tensors import INPUT, OUTPUTS, from_outputs, to_input
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def has_cuda_provider() -> bool:
+    return CUDA in optional.onnxruntime().get_available_providers()
+
+
+class OnnxRunner(Runner):
+    def __init__(self, path: Path, device: torch.device) -> None:
+        runtime = optional.onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()  # so that timings compare like with like
+        self.provider = CUDA if device.type == "cuda" else CPU
+        providers = [(CUDA, {"use_tf32": 0}), CPU] if self.provider == CUDA and has_cuda_provider() else [CPU]
+        try:
+            self._session = runtime.InferenceSession(str(path), options, providers)
+        except MemoryError:
+            raise
+        except Exception as error:  # its errors share no narrower base class
+            raise InputError(f"Cannot load {path} as ONNX: {error}") from error
+        if self.provider not in self._session.get_providers():
+            raise MissingDependencyError(
+                "ONNX Runtime cannot use the GPU. Install the onnxruntime-gpu built for this CUDA version, "
+                "in place of onnxruntime, or pass --device cpu."
+            )
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if CLASSES_KEY not in metadata:
+            raise InputError(f"{path} was not written by `edge-sfda export`, so its tensors are unknown.")
+        self.classes = tuple(json.loads(metadata[CLASSES_KEY]))
+        _, height, width, _ = self._session.get_inputs()[0].shape
+        self.frame_size = height, width
+
+    def infer(self, frame: Tensor) -> Detections:
+        outputs = self._session.run(list(OUTPUTS), {INPUT: to_input(frame).numpy()})
+        return from_outputs([torch.from_numpy(output) for output in outputs])
+
+    def close(self) -> None:
+        del self._session

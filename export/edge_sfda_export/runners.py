@@ -1,0 +1,45 @@
+"""The runner for each kind of model file."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from edge_sfda.detectors.model import load_model
+from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, complete_classes
+from edge_sfda.device.select import select_device
+from edge_sfda.errors import InputError, MissingDependencyError
+from edge_sfda.evaluation.runner import Runner, TorchRunner
+from edge_sfda_export import optional
+from edge_sfda_export.engine_runner import EngineRunner
+from edge_sfda_export.manifest import read_manifest
+from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
+
+log = logging.getLogger(__name__)
+
+
+def open_runner(model: str | Path, options: ModelOptions = NO_OPTIONS, device: str = "auto") -> Runner:
+    """Open an `.onnx` file, an `.engine` file, or anything that `adapt` takes as a model."""
+    path, hardware = Path(model), select_device(device)
+    kind = path.suffix.lower()
+    if kind not in (".onnx", ".engine"):
+        return TorchRunner(load_model(model, options), hardware)
+    if not path.is_file():
+        raise InputError(f"The model {path} does not exist. `edge-sfda export` writes it.")
+    runner = _open_onnx(path, hardware, device == "auto") if kind == ".onnx" else _open_engine(path, hardware)
+    if options.classes:
+        runner.classes = complete_classes(options.classes, len(runner.classes), str(path))
+    return runner
+
+
+def _open_onnx(path: Path, device: torch.device, any_device: bool) -> Runner:
+    if any_device and device.type == "cuda" and not has_cuda_provider():
+        log.warning("This build of ONNX Runtime has no GPU support, so %s runs on the CPU.", path)
+        device = torch.device("cpu")
+    return OnnxRunner(path, device)
+
+
+def _open_engine(path: Path, device: torch.device) -> Runner:
+    if device.type != "cuda":
+        raise MissingDependencyError(f"{path} is a TensorRT engine, which runs only on a CUDA device.")
+    return EngineRunner(path, read_manifest(path).classes, optional.tensorrt())
