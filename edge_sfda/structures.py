@@ -6,6 +6,9 @@ Used throughout the project:
     boxes   float32 (N, 4) as x1, y1, x2, y2, in pixels of the frame or image that they belong to
     labels  int64 (N,), indices into the class list, where 0 is the background
     R, D, K numbers of regions, feature channels and classes (background included)
+
+Boxes, scores and labels live on the CPU, where a few dozen rows cost no GPU launches or waits.
+Images, features and logits live on the detector's device.
 """
 
 from __future__ import annotations
@@ -79,8 +82,9 @@ class Instances:
     def __len__(self) -> int:
         return len(self.regions)
 
-    def __getitem__(self, rows: Tensor | slice) -> Instances:
-        return Instances(self.regions[rows], self.features[rows], self.logits[rows])
+    def __getitem__(self, rows: Tensor) -> Instances:
+        on_device = rows.to(self.features.device, non_blocking=True)
+        return Instances(self.regions[rows], self.features[on_device], self.logits[on_device])
 
     @staticmethod
     def join(parts: list[Instances]) -> Instances:

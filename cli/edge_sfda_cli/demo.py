@@ -25,7 +25,7 @@ PICTURE_FRAMES, PICTURE_ZOOM, CAPTION_HEIGHT = 3, 2, 30
 @dataclass(frozen=True)
 class DemoSize:
     source_frames: int = 480
-    source_epochs: int = 4
+    source_epochs: int = 5
     camera_frames: int = 120
     test_frames: int = 100
 

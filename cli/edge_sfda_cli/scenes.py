@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from edge_sfda.files import write_json
 
-WIDTH, HEIGHT = 192, 128
+WIDTH, HEIGHT = 160, 96
 CLASSES = ("person", "car")
 FOG_SHADE = 205
 
@@ -53,20 +53,20 @@ def write_scenes(folder: Path, count: int, seed: int, fog: bool = False, labelle
 
 def draw_scene(dice: random.Random) -> Scene:
     picture = Image.new("RGB", (WIDTH, HEIGHT), _near((140, 185, 235), dice))
-    pen, horizon = ImageDraw.Draw(picture), dice.randint(45, 62)
+    pen, horizon = ImageDraw.Draw(picture), dice.randint(30, 42)
     _draw_street(pen, horizon, dice)
     objects: list[tuple[str, Box]] = []
-    left = dice.uniform(2, 50)
+    left = dice.uniform(2, 40)
     while True:
-        kind, ground = dice.choice(CLASSES), dice.uniform(horizon + 18, HEIGHT - 3)
-        nearness = 0.7 + 0.6 * (ground - horizon) / (HEIGHT - horizon)
-        width, height = (18 * nearness, 44 * nearness) if kind == "person" else (52 * nearness, 28 * nearness)
+        kind, ground = dice.choice(CLASSES), dice.uniform(horizon + 20, HEIGHT - 3)
+        nearness = 0.8 + 0.45 * (ground - horizon) / (HEIGHT - horizon)
+        width, height = (22 * nearness, 48 * nearness) if kind == "person" else (52 * nearness, 28 * nearness)
         if left + width >= WIDTH:
             return Scene(picture, objects)
         box = (left, ground - height, left + width, ground)
         (_draw_person if kind == "person" else _draw_car)(pen, box, dice)
         objects.append((kind, box))
-        left += width + dice.uniform(4, 55)
+        left += width + dice.uniform(6, 45)
 
 
 def _draw_street(pen: ImageDraw.ImageDraw, horizon: int, dice: random.Random) -> None:

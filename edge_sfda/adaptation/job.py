@@ -23,7 +23,6 @@ class Outcome:
     verdict: Verdict
     reasons: list[str]
     history: History
-    settings: dict[str, object]
     findings: dict[str, object] = field(default_factory=dict)
 
 
@@ -40,6 +39,7 @@ class Run:
 def run_job(
     command: str,
     work: Callable[[], Outcome],
+    settings: dict[str, object],
     frames: FrameFolder,
     files: dict[str, str | Path | None],
     runs: Path,
@@ -72,7 +72,7 @@ def run_job(
             seconds=time.perf_counter() - start,
             peak_memory_bytes=memory.bytes,
             peak_cuda_bytes=torch.cuda.max_memory_reserved() if on_cuda else 0,
-            settings={**outcome.settings, "device": device.type, "seed": seed},
+            settings={**settings, "device": device.type, "seed": seed},
             inputs=inputs,
             versions=versions(),
             epoch_losses=outcome.history.epoch_losses,

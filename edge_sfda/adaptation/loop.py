@@ -1,24 +1,23 @@
 """The one training loop."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from edge_sfda.data.batching import batched, passes
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.progress import Progress
 from edge_sfda.structures import Example
 
-T = TypeVar("T")
-
 MOMENTUM = 0.9
 # Low enough that the first half-precision steps are not all skipped while the scale settles.
 INITIAL_LOSS_SCALE = 256.0
+TYPICAL_SIZE_RANGE = (0.005, 0.3)  # so that zero biases move, and norm scales of one do not race
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Schedule:
     batch_size: int
     optimizer: Literal["sgd", "adamw"]
     rate: float
+    relative: bool = False  # the rate is a share of each tensor's typical size, which evens out a fresh network
     weight_decay: float = 1e-4
     warm_up: float = 0.0  # share of the run over which the rate rises from zero
     cool_down: float = 0.0  # share of the run over which it falls to zero
@@ -35,6 +35,9 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.epochs < 1:
             raise InputError(f"--epochs must be at least 1, not {self.epochs}.")
+
+    def steps(self, examples_per_epoch: int) -> int:
+        return self.epochs * math.ceil(examples_per_epoch / self.batch_size)
 
     def rate_at(self, step: int, steps: int) -> float:
         """`step` counts from 1."""
@@ -66,17 +69,11 @@ class History:
     epoch_losses: list[dict[str, float]] = field(default_factory=list)
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
-
-
 def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History:
     parameters = objective.parameters()
     optimizer = _optimizer(parameters, schedule)
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
-    steps = schedule.epochs * math.ceil(objective.examples_per_epoch / schedule.batch_size)
+    steps = schedule.steps(objective.examples_per_epoch)
     history, step = History(), 0
 
     progress("Training", 0, steps)
@@ -85,12 +82,15 @@ def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History
         first_step = step
         for batch in batched(objective.examples(), schedule.batch_size):
             step += 1
-            optimizer.param_groups[0]["lr"] = schedule.rate_at(step, steps)
-            losses = objective.losses(batch)
-            stacked = torch.stack(list(losses.values()))
-            scaler.scale(stacked.sum()).backward()
-            values = dict(zip(losses, stacked.tolist(), strict=True))
-            _require_finite(values, step)
+            for group in optimizer.param_groups:
+                group["lr"] = group["factor"] * schedule.rate_at(step, steps)
+            for part in passes(batch, lambda example: example.image):
+                losses = objective.losses(part)
+                shares = torch.stack(list(losses.values())) * (len(part) / len(batch))
+                scaler.scale(shares.sum()).backward()
+                values = dict(zip(losses, shares.tolist(), strict=True))
+                _require_finite(values, step)
+                totals.update(values)
 
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(parameters, schedule.clip, foreach=True)
@@ -99,7 +99,6 @@ def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History
             optimizer.zero_grad()
             objective.after_step()
 
-            totals.update(values)
             history.images_trained += len(batch)
             progress("Training", step, steps)
         objective.after_epoch()
@@ -109,13 +108,23 @@ def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History
 
 
 def _optimizer(parameters: list[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:
+    by_factor = defaultdict(list)
+    for parameter in parameters:
+        by_factor[_typical_size(parameter) if schedule.relative else 1.0].append(parameter)
+    groups = [{"params": members, "factor": factor} for factor, members in by_factor.items()]
     if schedule.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
-    optimizer = torch.optim.SGD(parameters, schedule.rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
+        return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
+    optimizer = torch.optim.SGD(groups, schedule.rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
     # Fused SGD leaves its momentum uninitialised when the loss scaler skips the first step.
     for parameter in parameters:
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def _typical_size(parameter: nn.Parameter) -> float:
+    """Its root mean square, to the nearest power of two, so that there are few groups to step."""
+    size = parameter.detach().square().mean().sqrt().clamp(*TYPICAL_SIZE_RANGE)
+    return 2.0 ** round(math.log2(size))
 
 
 def _require_finite(losses: dict[str, float], step: int) -> None:

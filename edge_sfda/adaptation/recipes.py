@@ -1,36 +1,87 @@
-"""A recipe is data: which methods run, and with what settings."""
+"""A recipe is data: which methods run, and with what settings. docs/recipes.md gives the reasons."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from edge_sfda.adaptation.loop import Schedule
-from edge_sfda.detectors.protocol import Sampling
+from edge_sfda.data.mosaic import Mosaic
+from edge_sfda.detectors.protocol import Part, Sampling
 from edge_sfda.errors import InputError
+from edge_sfda.methods.pseudo_labels import Labelling
+from edge_sfda.methods.relation_graph import GraphWeights
+from edge_sfda.methods.views import PLAIN, View
+from edge_sfda.methods.weight_average import Averaging
+
+Disturbance = Literal["strong", "masked", "light"]
+
+
+@dataclass(frozen=True)
+class Gating:
+    norm_depths: tuple[int | None, ...]  # starting points to try: this many norms re-estimated, or all
+    pull_back: float  # share of the way from the last teacher back to the starting point
+    most_frames: int  # to train on; more would cost time and teach little
 
 
 @dataclass(frozen=True)
 class Recipe:
     schedule: Schedule
     sampling: Sampling
-    threshold: float  # detections above it become pseudo-labels
-    teacher_regions: int
-    graph: bool
-    teacher_keeps: float  # of its own weights, at the end of each epoch
+    frozen: Part
+    labelling: Labelling
+    averaging: Averaging
+    mosaic: Mosaic | None
+    disturbance: Disturbance
+    graph: GraphWeights | None
+    gating: Gating | None
 
 
 PAPER = Recipe(
     schedule=Schedule(epochs=10, batch_size=1, optimizer="sgd", rate=1e-3),
     sampling=Sampling(regions=512),
-    threshold=0.9,
-    teacher_regions=300,
-    graph=True,
-    teacher_keeps=0.9,
+    frozen="stem",
+    labelling=Labelling(threshold=0.9, unsure_above=0.9, regions=300, nodes=300),
+    averaging=Averaging(per_epoch=0.9),
+    mosaic=None,
+    disturbance="strong",
+    graph=GraphWeights(distillation=1.0, contrast=0.5),
+    gating=None,
 )
 
-RECIPES = {"default": PAPER, "paper": PAPER, "mean-teacher": replace(PAPER, graph=False)}
+DEFAULT = Recipe(
+    schedule=Schedule(epochs=6, batch_size=8, optimizer="adamw", rate=3e-4, warm_up=0.1, cool_down=0.3),
+    sampling=Sampling(regions=48, candidates=100),
+    frozen="heads",
+    labelling=Labelling(
+        threshold=0.45,
+        unsure_above=0.25,
+        regions=None,
+        nodes=32,
+        views=(
+            PLAIN,
+            View(1.6),
+            View(1.3, True),
+            View(1.0, True),
+            View(1.3),
+            View(0.8, True),
+            View(1.6, True),
+            View(1.15),
+        ),
+        first_views=3,
+        votes=6,
+    ),
+    averaging=Averaging(per_run=0.1),
+    mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
+    disturbance="masked",
+    graph=GraphWeights(distillation=0.05, contrast=0.01),
+    gating=Gating(norm_depths=(4, 9, None), pull_back=0.25, most_frames=1000),
+)
+
+RECIPES = {"default": DEFAULT, "paper": PAPER, "mean-teacher": replace(PAPER, graph=None)}
 
 
-def find_recipe(name: str, epochs: int | None = None) -> Recipe:
-    if name not in RECIPES:
-        raise InputError(f"Unknown recipe {name!r}. Choose from {', '.join(RECIPES)}.")
-    recipe = RECIPES[name]
+def find_recipe(recipe: str | Recipe, epochs: int | None = None) -> Recipe:
+    if isinstance(recipe, str):
+        if recipe not in RECIPES:
+            raise InputError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
+        recipe = RECIPES[recipe]
     return recipe if epochs is None else replace(recipe, schedule=replace(recipe.schedule, epochs=epochs))

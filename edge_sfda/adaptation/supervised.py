@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
-from edge_sfda.adaptation.loop import batched
+from edge_sfda.data.batching import batched
 from edge_sfda.data.geometry import resize
 from edge_sfda.data.labels import LabelledFrame, Labels, stream_labelled
 from edge_sfda.data.mosaic import Mosaic
@@ -16,8 +16,8 @@ from edge_sfda.detectors.protocol import Detector, Sampling
 from edge_sfda.structures import Example, Target, rescale_boxes, size_of
 
 MIXED_TOGETHER = 24  # frames that are in memory at once
-MOSAIC = Mosaic(zoom=(0.75, 1.33))
-SAMPLING = Sampling(regions=64, candidates=300)
+MOSAIC = Mosaic(zoom=(0.75, 1.33), around_objects=0.8)
+SAMPLING = Sampling(regions=48, candidates=150)
 
 
 class Supervised:
@@ -53,4 +53,4 @@ class Supervised:
         real = (labels > 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         single = real & ~frame.crowd
         target = Target(boxes[single], labels[single], boxes[real & frame.crowd])
-        return Example(resize(pixels, size).to(self.detector.device), target.to(self.detector.device))
+        return Example(resize(pixels, size).to(self.detector.device), target)

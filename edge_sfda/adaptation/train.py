@@ -19,8 +19,8 @@ from edge_sfda.progress import Progress, silent
 log = logging.getLogger(__name__)
 
 SMALLEST_ARCH = "fasterrcnn_mobilenet_v3_large_320_fpn"
-FROM_SCRATCH = Schedule(epochs=30, batch_size=8, optimizer="adamw", rate=1e-3, warm_up=0.1, cool_down=0.6)
-FINE_TUNING = replace(FROM_SCRATCH, epochs=10, batch_size=4, rate=1e-4)
+FINE_TUNING = Schedule(epochs=10, batch_size=4, optimizer="adamw", rate=1e-4, warm_up=0.1, cool_down=0.6)
+FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True)
 
 
 def train(
@@ -47,14 +47,21 @@ def train(
         # A trained model keeps its norms and stem: a few small batches would only disturb them.
         detector = start.detector(hardware, live_norms=not model)
         if model:
-            detector.freeze_stem()
+            detector.freeze("stem")
         history = fit(Supervised(detector, truth), schedule, progress)
         reasons = ["Trained from labels. Score it on other frames with `edge-sfda eval`."]
-        return Outcome(
-            Model(start.spec, detector.weights()), "ungated", reasons, history, {"schedule": asdict(schedule)}
-        )
+        return Outcome(Model(start.spec, detector.weights()), "ungated", reasons, history)
 
-    return run_job("train", work, frames, {"model": model, "labels": labels}, Path(runs), hardware, seed)
+    return run_job(
+        "train",
+        work,
+        {"schedule": asdict(schedule)},
+        frames,
+        {"model": model, "labels": labels},
+        Path(runs),
+        hardware,
+        seed,
+    )
 
 
 def _untrained(labels: Labels, options: ModelOptions) -> Model:

@@ -1,8 +1,13 @@
 """Augmentation that changes pixels and moves nothing. It runs on the image's own device."""
 
+import math
+
 import torch
 from torch import Tensor
 from torchvision.transforms import v2
+
+PATCH, MASKED_SHARE = 16, 0.25
+STRONGEST_NOISE = 0.25  # of the image's own spread
 
 _ERASURES = (  # chance, share of the area, aspect ratio
     (0.7, (0.05, 0.2), (0.3, 3.3)),
@@ -29,7 +34,18 @@ def uniform(low: float, high: float) -> float:
 def light_view(image: Tensor) -> Tensor:
     """A float image with another brightness and contrast."""
     mean = image.mean()
-    return ((image - mean) * uniform(0.75, 1.25) + mean * uniform(0.75, 1.25)).clamp(0, 1)
+    return ((image - mean) * uniform(0.6, 1.4) + mean * uniform(0.7, 1.3)).clamp(0, 1)
+
+
+def masked_view(image: Tensor) -> Tensor:
+    """A light view, often noisy, with patches hidden so that the student must use context (MIC, Hoyer et al. 2023)."""
+    image = light_view(image)
+    if by_chance(0.5):
+        image = (image + torch.randn_like(image) * (image.std() * uniform(0, STRONGEST_NOISE))).clamp(0, 1)
+    height, width = image.shape[1:]
+    patches = torch.rand(math.ceil(height / PATCH), math.ceil(width / PATCH), device=image.device) < MASKED_SHARE
+    hidden = patches.repeat_interleave(PATCH, 0).repeat_interleave(PATCH, 1)[:height, :width]
+    return torch.where(hidden, image.mean((1, 2), keepdim=True), image)
 
 
 def strong_view(image: Tensor) -> Tensor:

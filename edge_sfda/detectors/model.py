@@ -51,6 +51,12 @@ class Model:
             {key: old if old.shape == fresh[key].shape else fresh[key] for key, old in self.weights.items()},
         )
 
+    def moved_toward(self, other: "Model", share: float) -> "Model":
+        def blend(key: str, own: Tensor) -> Tensor:
+            return own.float().lerp(other.weights[key].float(), share) if own.is_floating_point() else own
+
+        return Model(self.spec, {key: blend(key, own) for key, own in self.weights.items()})
+
     def save(self, path: Path) -> None:
         if key := first_non_finite(self.weights):
             raise DivergedError(f"Training left non-finite values in {key}, so no model was saved.")

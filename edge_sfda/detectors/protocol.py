@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.spec import ModelSpec
 from edge_sfda.structures import Detections, Instances, Size, Target
+
+Part = Literal["stem", "heads"]
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ class Detector(nn.Module, ABC):
         """(R, K) class logits of (R, D) instance features."""
 
     @abstractmethod
-    def freeze_stem(self) -> None:
-        """Stop training the layers at stride 4 and finer."""
+    def freeze(self, part: Part) -> None:
+        """Stop training the stem (stride 4 and finer), or the heads (all that follows the feature maps)."""
 
     @abstractmethod
     def weights(self) -> Weights:

@@ -10,12 +10,12 @@ from edge_sfda.detectors.protocol import Detector
 from edge_sfda.ops.norm_folding import FoldedConv
 
 
-def reestimate_norms(detector: Detector, batches: Iterable[list[Tensor]], depth: int | None, blend: float) -> None:
-    """Move the first `depth` norms, or all, by the share `blend` toward the statistics of `batches`."""
+def reestimate_norms(detector: Detector, batches: Iterable[list[Tensor]], depth: int | None) -> None:
+    """Give the first `depth` norms, or all, the statistics of the float images in `batches`."""
     layers = [module for module in detector.modules() if isinstance(module, FoldedConv)][:depth]
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(_RunningEstimate(layer, blend)))
+            hooks.enter_context(layer.register_forward_pre_hook(_RunningEstimate(layer)))
         for images in batches:
             detector.observe(images)
 
@@ -23,11 +23,9 @@ def reestimate_norms(detector: Detector, batches: Iterable[list[Tensor]], depth:
 class _RunningEstimate:
     """Corrects a layer just before it runs, so that later layers measure corrected inputs."""
 
-    def __init__(self, layer: FoldedConv, blend: float) -> None:
-        self.blend = blend
-        self.source_mean, self.source_var = layer.norm.running_mean.clone(), layer.norm.running_var.clone()
+    def __init__(self, layer: FoldedConv) -> None:
         self.count = 0
-        self.sums = torch.zeros(2, len(self.source_mean), dtype=torch.float64, device=self.source_mean.device)
+        self.sums = layer.weight.new_zeros((2, len(layer.weight)), dtype=torch.float64)
 
     def __call__(self, layer: FoldedConv, inputs: tuple[Tensor]) -> None:
         activation = layer.before_norm(inputs[0]).float()
@@ -38,8 +36,6 @@ class _RunningEstimate:
         self.count += len(activation)
         self.sums += len(activation) * torch.stack([mean.double(), var.double() + mean.double().square()])
         mean, mean_square = self.sums / self.count
-        layer.norm.running_mean.copy_(self.source_mean.lerp(mean.float(), self.blend))
-        layer.norm.running_var.copy_(
-            self.source_var.lerp((mean_square - mean.square()).clamp(min=0).float(), self.blend)
-        )
+        layer.norm.running_mean.copy_(mean)
+        layer.norm.running_var.copy_((mean_square - mean.square()).clamp(min=0))
         layer.norm.refold()

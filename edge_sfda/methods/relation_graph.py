@@ -8,6 +8,7 @@ Everything here is float32, because squared relation scores overflow float16.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -18,16 +19,22 @@ from edge_sfda.structures import Instances
 
 HIDDEN_WIDTH = 512
 TEMPERATURE = 0.07
-CONTRAST_WEIGHT = 0.5
 RELATED_ABOVE = 0.5  # of the range of a node's scores
 EPSILON = 1e-12
 
 Classifier = Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True)
+class GraphWeights:
+    distillation: float
+    contrast: float
+
+
 class RelationGraph(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, weights: GraphWeights) -> None:
         super().__init__()
+        self.loss_weights = weights
         self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
         self.convolutions = nn.ModuleList()
         for inputs, outputs in pairwise([width, HIDDEN_WIDTH, HIDDEN_WIDTH, width]):
@@ -51,11 +58,14 @@ class RelationGraph(nn.Module):
         _, teacher_nodes = self(teacher.features, same_image)
         related = related_pairs(student_scores.detach(), same_image)
         anchors, partners = self.anchor_head(student.features), self.partner_head(student.features)
-        return {
-            "graph_distillation": distillation(teacher.logits, student.logits)
+        distilled = (
+            distillation(teacher.logits, student.logits)
             + distillation(student.logits, classifiers[0](student_nodes))
-            + distillation(teacher.logits, classifiers[1](teacher_nodes)),
-            "graph_contrast": contrast(anchors, partners, related, same_image),
+            + distillation(teacher.logits, classifiers[1](teacher_nodes))
+        )
+        return {
+            "graph_distillation": self.loss_weights.distillation * distilled,
+            "graph_contrast": self.loss_weights.contrast * contrast(anchors, partners, related, same_image),
         }
 
     def forward(self, nodes: Tensor, same_image: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +99,7 @@ def distillation(target_logits: Tensor, logits: Tensor) -> Tensor:
 def contrast(anchors: Tensor, partners: Tensor, related: Tensor, same_image: Tensor) -> Tensor:
     similarity = F.normalize(anchors) @ F.normalize(partners).T / TEMPERATURE
     log_chance = similarity.where(same_image, -torch.inf).log_softmax(1)
-    return -CONTRAST_WEIGHT * (log_chance.where(related, 0).sum(1) / related.sum(1)).mean()
+    return -(log_chance.where(related, 0).sum(1) / related.sum(1)).mean()
 
 
 def _projection_head(width: int) -> nn.Module:

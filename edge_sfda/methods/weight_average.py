@@ -1,7 +1,17 @@
 """The teacher as an exponential moving average of the student."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """The share of its own weights that the teacher keeps."""
+
+    per_epoch: float = 1.0
+    per_run: float = 1.0  # spread over all steps, so that short and long runs move it equally far
 
 
 class WeightAverage:
@@ -14,4 +24,5 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, keep: float) -> None:
         """teacher = keep × teacher + (1 - keep) × student"""
-        torch._foreach_lerp_(self._teacher, self._student, 1 - keep)
+        if keep < 1:
+            torch._foreach_lerp_(self._teacher, self._student, 1 - keep)

@@ -3,8 +3,10 @@
 Pooling is linear in the feature map. On a coarse map it is one small matrix, whose backward pass is
 a matrix product too. On a fine map it is a weighted sum of gathered rows. Both export without plugins.
 
-    R regions    B = 49 bins    M map cells    C channels    D outputs of the layer after pooling
+    N images    R regions    B = 49 bins    M map cells    C channels    D outputs of the layer after pooling
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -29,37 +31,37 @@ def _sample_axis(start: Tensor, end: Tensor, cells: Tensor | int) -> tuple[Tenso
 
 
 def pooling_matrix(boxes: Tensor, map_size: Size) -> Tensor:
-    """(R, B, M) weights of each cell in each bin, for boxes measured in cells."""
+    """(R, M, B) weights of each cell in each bin, for boxes measured in cells."""
 
     def along(axis: int, cells: int) -> Tensor:
         positions, shares = _sample_axis(boxes[:, axis], boxes[:, axis + 2], cells)
-        distances = (positions[..., None] - torch.arange(cells, device=boxes.device).float()).abs()
-        return (F.relu(1 - distances) * shares[..., None]).sum(2)
+        distances = (positions[:, None] - torch.arange(cells, device=boxes.device).float().view(-1, 1, 1)).abs()
+        return (F.relu(1 - distances) * shares[:, None]).sum(3)
 
     height, width = map_size
     rows, columns = along(1, height), along(0, width)
-    return (rows[:, :, None, :, None] * columns[:, None, :, None, :]).reshape(-1, BINS, height * width)
+    return (rows[:, :, None, :, None] * columns[:, None, :, None, :]).reshape(-1, height * width, BINS)
 
 
-def pool_then_project(cells: list[Tensor], matrices: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
-    """(R, D) outputs of a linear layer, `weight` (D, B, C), on the regions of several (M, C) maps.
+def pool_and_project(cells: Tensor, matrices: Sequence[Tensor], weight: Tensor) -> Tensor:
+    """(R, D) product of the pooled regions of (N, M, C) maps with a (C × B, D) weight.
 
     Both steps are linear, so with many regions on few cells it is cheaper to project the cells first.
     """
-    cell_count, channels = (int(extent) for extent in cells[0].shape)
+    images, cell_count, channels = (int(extent) for extent in cells.shape)
     regions = sum(int(matrix.shape[0]) for matrix in matrices)
-    pairs = list(zip(cells, matrices, strict=True))
-    if cell_count * (len(cells) * channels + regions) < regions * channels:
-        projected = (F.linear(weight, table).flatten(1) for table in cells)
-        return torch.cat(
-            [F.linear(matrix.flatten(1), mixed, bias) for matrix, mixed in zip(matrices, projected, strict=True)]
-        )
-    pooled = torch.cat([matrix @ table for table, matrix in pairs])
-    return F.linear(pooled.flatten(1), weight.flatten(1), bias)
+    if cell_count * (images * channels + regions) < regions * channels:
+        projected = (cells.flatten(0, 1) @ weight.reshape(channels, -1)).view(images, cell_count * BINS, -1)
+        return torch.cat([matrix.flatten(1) @ own for matrix, own in zip(matrices, projected.unbind(), strict=True)])
+    pooled = [
+        (matrix.transpose(1, 2).flatten(0, 1) @ own).view(-1, BINS, channels).transpose(1, 2)
+        for matrix, own in zip(matrices, cells.unbind(), strict=True)
+    ]
+    return torch.cat(pooled).flatten(1) @ weight
 
 
 def gather_pool(maps: list[Tensor], scales: list[float], boxes: Tensor, levels: Tensor) -> Tensor:
-    """(R, B, C) bins, each box pooled from the (1, C, H, W) map that `levels` names."""
+    """(R, C, 7, 7) bins, each box pooled from the (1, C, H, W) map that `levels` names."""
     table = torch.cat([level.flatten(2)[0].T for level in maps])
     layout, first_row = [], 0
     for level, scale in zip(maps, scales, strict=True):
@@ -84,4 +86,4 @@ def gather_pool(maps: list[Tensor], scales: list[float], boxes: Tensor, levels: 
             index = (offset + row * width + column.transpose(1, 2)).flatten(1).long()
             weight = (row_weight * column_weight.transpose(1, 2)).reshape(-1, BINS, 1)
             pooled = pooled + F.embedding(index, table) * weight
-    return pooled
+    return pooled.transpose(1, 2).reshape(int(boxes.shape[0]), -1, BINS_PER_SIDE, BINS_PER_SIDE)

@@ -83,8 +83,7 @@ class FasterRcnnArchitecture:
         return detect
 
     def detector(self, spec: ModelSpec, weights: Weights, live_norms: bool) -> Detector:
-        shapes = {key: value.shape for key, value in weights.items()}
-        return FasterRcnnDetector(spec, self._load(spec, weights), shapes, self.stem, live_norms)
+        return FasterRcnnDetector(spec, self._load(spec, weights), list(weights), self.stem, live_norms)
 
     def _construct(self, spec: ModelSpec) -> FasterRCNN:
         sizes = {"min_size": spec.min_size, "max_size": spec.max_size}

@@ -19,6 +19,7 @@ SKIPPED = -1  # torchvision's label for a sample that no loss reads
 
 def proposal_losses(rpn: RegionProposalNetwork, scene: Scene, targets: Sequence[Target]) -> dict[str, Tensor]:
     anchors = [scene.anchors] * len(targets)
+    targets = [target.to(scene.anchors.device) for target in targets]
     labels, matched = rpn.assign_targets_to_anchors(anchors, [{"boxes": target.boxes} for target in targets])
     for own_labels, target in zip(labels, targets, strict=True):
         _skip_ignored(own_labels, scene.anchors, target, rpn.proposal_matcher.low_threshold)
@@ -29,8 +30,8 @@ def proposal_losses(rpn: RegionProposalNetwork, scene: Scene, targets: Sequence[
 
 def sample_regions(
     heads: RoIHeads, proposals: list[Tensor], targets: Sequence[Target], count: int
-) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """Per image: up to `count` regions, their labels, and the box deltas that they should predict."""
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Up to `count` regions per image, then the labels and box deltas that all of them should predict."""
     truth = [target.boxes for target in targets]
     candidates = heads.add_gt_proposals(proposals, truth)
     matches, labels = heads.assign_targets_to_proposals(candidates, truth, [target.labels for target in targets])
@@ -45,7 +46,7 @@ def sample_regions(
         for objects, match, own, boxes in zip(truth, matches, rows, regions, strict=True)
     ]
     sampled_labels = [own_labels[own] for own_labels, own in zip(labels, rows, strict=True)]
-    return regions, sampled_labels, list(heads.box_coder.encode(aims, regions))
+    return regions, torch.cat(sampled_labels), torch.cat(heads.box_coder.encode(aims, regions))
 
 
 def _skip_ignored(labels: Tensor, boxes: Tensor, target: Target, iou: float) -> None:

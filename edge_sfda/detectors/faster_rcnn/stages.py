@@ -5,6 +5,7 @@ On CUDA they run in half precision. What they return is float32, as all box arit
     N images    A anchors per image, over all levels    R regions    D features    K classes
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +14,14 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 
-from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead, map_scales
+from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead, is_coarse, map_scales
 from edge_sfda.ops.norm_folding import fold_norms
 from edge_sfda.structures import Size
+
+# Up to this many, matching anchors to boxes is quicker on the CPU than the GPU launches that it would take.
+FEW_ANCHORS = 20_000
+
+Pooler = Callable[[list[Tensor], list[float], Tensor], Tensor]  # maps, their scales and regions -> bins
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,9 @@ class Stages(nn.Module):
             objectness, deltas = self.rpn.head(list(maps.values()))
         per_level = [int(level[0].numel()) for level in objectness]
         flat_objectness, flat_deltas = concat_box_prediction_layers(objectness, deltas)
+        home = "cpu" if sum(per_level) <= FEW_ANCHORS else batch.device
         # The generator reads only sizes and the dtype from the maps, and half precision would move anchors.
-        outlines = [batch.new_empty((0, *level.shape[2:])) for level in objectness]
+        outlines = [torch.empty(0, *level.shape[2:], device=home) for level in objectness]
         [anchors] = self.rpn.anchor_generator(ImageList(batch, sizes[:1]), outlines)
         count = len(sizes)
         return Scene(
@@ -71,20 +78,24 @@ class Stages(nn.Module):
             maps,
             anchors,
             per_level,
-            flat_objectness.float().view(count, -1),
-            flat_deltas.float().view(count, -1, 4),
+            flat_objectness.float().to(home).view(count, -1),
+            flat_deltas.float().to(home).view(count, -1, 4),
         )
 
-    def describe(self, scene: Scene, regions: list[Tensor]) -> Tensor:
-        """(R, D) features of each image's regions, in order."""
+    def describe(self, scene: Scene, regions: list[Tensor], pool: Pooler | None = None) -> Tensor:
+        """(R, D) features of each image's regions, in order. `pool` replaces torchvision's RoIAlign."""
         head = self.roi_heads.box_head
+        maps, scales = self._pooled_maps(scene)
+        if maps[0].is_cuda:
+            regions = list(torch.cat(regions).to(maps[0].device).split([len(boxes) for boxes in regions]))
         with self._mixed_precision():
-            if isinstance(head, SingleMapHead):
-                maps, scales = self.pooled_maps(scene)
-                return head(maps[0], scales[0], regions).float()
+            if isinstance(head, SingleMapHead) and is_coarse(maps[0]):
+                return head.from_coarse_maps(maps[0], scales[0], regions).float()
+            if pool:
+                return head(pool(maps, scales, torch.cat(regions)))
             return head(self.roi_heads.box_roi_pool(scene.maps, regions, scene.sizes)).float()
 
-    def pooled_maps(self, scene: Scene) -> tuple[list[Tensor], list[float]]:
+    def _pooled_maps(self, scene: Scene) -> tuple[list[Tensor], list[float]]:
         maps = [level for name, level in scene.maps.items() if name in self.roi_heads.box_roi_pool.featmap_names]
         return maps, map_scales(maps, self.padded_size(max(scene.sizes))[0])
 

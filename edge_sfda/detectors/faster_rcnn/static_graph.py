@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
-from edge_sfda.ops.roi_align import BINS_PER_SIDE, COARSE_MAP_CELLS, gather_pool
+from edge_sfda.ops.roi_align import gather_pool
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from edge_sfda.structures import Size, rescale_boxes
 
@@ -26,7 +25,7 @@ class StaticGraph(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         scene = self.stages.scene(self._prepare(image), [self.input_size])
         regions, is_real = self._propose(scene)
-        logits, deltas = self.stages.roi_heads.box_predictor(self._describe(scene, regions))
+        logits, deltas = self.stages.roi_heads.box_predictor(self.stages.describe(scene, [regions], self._pool))
         boxes, scores, labels = self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
         found = (scores > 0).float()
         boxes = rescale_boxes(boxes, self.input_size, self.frame_size) * found[:, None]
@@ -59,24 +58,16 @@ class StaticGraph(nn.Module):
         odds, rows = odds.flatten().topk(min(sum(counts), rpn._post_nms_top_n["testing"]))
         return boxes[rows], (odds > 0).float()
 
-    def _describe(self, scene: Scene, regions: Tensor) -> Tensor:
-        heads = self.stages.roi_heads
-        maps, scales = self.stages.pooled_maps(scene)
-        single_map = isinstance(heads.box_head, SingleMapHead)
-        if single_map and int(maps[0].shape[2]) * int(maps[0].shape[3]) <= COARSE_MAP_CELLS:
-            return heads.box_head(maps[0], scales[0], [regions])
-
-        # A region moves up one level each time its side doubles.
-        pool = heads.box_roi_pool
+    def _pool(self, maps: list[Tensor], scales: list[float], regions: Tensor) -> Tensor:
+        """A region moves up one level each time its side doubles."""
+        stock = self.stages.roi_heads.box_roi_pool
         area = (regions[:, 2] - regions[:, 0]) * (regions[:, 3] - regions[:, 1])
         levels = torch.zeros_like(area)
-        for scale in sorted(set(scales[1:]) - {scales[0]}):
-            side = pool.canonical_scale / scale / 2**pool.canonical_level
+        distinct = sorted(set(scales), reverse=True)
+        for scale in distinct[1:]:
+            side = stock.canonical_scale / scale / 2**stock.canonical_level
             levels = levels + (area >= side**2).float()
-        bins = gather_pool(maps, scales, regions, levels.long())
-        if single_map:
-            return heads.box_head.from_bins(bins)
-        return heads.box_head(bins.transpose(1, 2).reshape(int(regions.shape[0]), -1, BINS_PER_SIDE, BINS_PER_SIDE))
+        return gather_pool(maps[: len(distinct)], distinct, regions, levels.long())
 
     def _detect(self, regions: Tensor, chances: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.stages.roi_heads

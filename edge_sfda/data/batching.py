@@ -1,0 +1,26 @@
+"""Cutting streams into batches, and batches into passes that fit in memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
+from typing import TypeVar
+
+from torch import Tensor
+
+from edge_sfda.structures import size_of
+
+T = TypeVar("T")
+
+# Activations grow with pixels. A CPU gains nothing from larger passes; a GPU saves launches.
+PIXELS_PER_PASS = {"cpu": 600_000, "cuda": 1_200_000}
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def passes(items: Iterable[T], image_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
+    """Runs of items, in order, whose images share a size: padding would change what a network sees."""
+    for ((height, width), device), run in groupby(items, lambda item: (size_of(image_of(item)), image_of(item).device)):
+        yield from batched(run, max(1, PIXELS_PER_PASS[device.type] // (height * width)))
