@@ -1,8 +1,8 @@
-"""Camera faults, to turn labelled frames of a model's own domain into new shifts."""
+"""The benchmark shifts: real ones, and camera faults that turn a model's own domain into new ones."""
 
 import io
-import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 Pixels = NDArray[np.floating]  # (H, W, 3), from 0 to 1
+Fault = Callable[[Pixels, Generator], Pixels]
 
 
 def _picture(pixels: Pixels) -> Image.Image:
@@ -74,17 +75,62 @@ def black_hot(pixels: Pixels, random: Generator) -> Pixels:
     return 1 - pixels
 
 
-FAULTS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
-    fault.__name__: fault
-    for fault in (dusk, defocus, infrared, flat, stripes, rain, glare, compressed, noisy, black_hot)
+def night(pixels: Pixels, random: Generator) -> Pixels:
+    """No fault: the thermal model's own domain."""
+    return pixels
+
+
+# The recipe and the gate were tuned on the first group. The second was kept aside.
+TUNING = {"street": (dusk, defocus, infrared), "thermal": (flat, stripes, defocus, night)}
+KEPT_ASIDE = {"street": (rain, glare, compressed), "thermal": (noisy, black_hot)}
+GENERATED: dict[str, Fault] = {
+    f"{model}/{fault.__name__}": fault
+    for group in (TUNING, KEPT_ASIDE)
+    for model, faults in group.items()
+    for fault in faults
 }
+OWN_DOMAIN = {"street": ("clear/adapt", "clear/test"), "thermal": ("source", "night/test")}
+ADAPT_FRAMES = 300
 
 
-def write_shift(fault: str, adapt: Path, test: Path, out: Path, adapt_frames: int = 300) -> None:
-    """Write `out/adapt`, `out/test` and `out/test.json`. `test` has its labels in `test.json` beside it."""
-    random = np.random.default_rng(0)
-    for name, paths in (("adapt", sorted(adapt.iterdir())[:adapt_frames]), ("test", sorted(test.iterdir()))):
-        (out / name).mkdir(parents=True, exist_ok=True)
+@dataclass(frozen=True)
+class Shift:
+    model: Path
+    adapt: Path
+    test: Path
+    labels: Path
+
+
+def prepare(name: str, data: Path, work: Path) -> Shift:
+    """`name` is MODEL/SHIFT. Add `+few` to adapt on 50 frames, or `+empty` to strip four in five of their objects."""
+    base, _, twist = name.partition("+")
+    model = base.split("/")[0]
+    adapt, test = data / "data" / base / "adapt", data / "data" / base / "test"
+    labels = test.with_suffix(".json")
+    if base in GENERATED:
+        adapt, test = (data / "data" / model / folder for folder in OWN_DOMAIN[model])
+        labels = test.with_suffix(".json")
+        adapt = _write(work / base / "adapt", sorted(adapt.iterdir())[:ADAPT_FRAMES], GENERATED[base])
+        test = _write(work / base / "test", sorted(test.iterdir()), GENERATED[base])
+    if twist == "few":
+        adapt = _write(work / name, sorted(adapt.iterdir())[:: ADAPT_FRAMES // 50], night)
+    if twist == "empty":
+        adapt = _write(work / name, sorted(adapt.iterdir()), _mostly_skyline)
+    return Shift(data / "models" / f"{model}.pth", adapt, test, labels)
+
+
+def _mostly_skyline(pixels: Pixels, random: Generator) -> Pixels:
+    if random.random() < 0.2:
+        return pixels
+    top = len(pixels) // 4  # of a street frame: sky and buildings
+    return np.pad(pixels[:top], ((0, len(pixels) - top), (0, 0), (0, 0)), "reflect")
+
+
+def _write(folder: Path, paths: list[Path], fault: Fault) -> Path:
+    if not folder.exists():
+        draft, random = folder.with_name(f"{folder.name}.part"), np.random.default_rng(0)
+        draft.mkdir(parents=True, exist_ok=True)
         for path in paths:
-            _picture(FAULTS[fault](_pixels(Image.open(path)), random)).save(out / name / path.name, quality=92)
-    shutil.copyfile(test.with_suffix(".json"), out / "test.json")
+            _picture(fault(_pixels(Image.open(path)), random)).save(draft / path.name, quality=92)
+        draft.rename(folder)
+    return folder

@@ -50,10 +50,9 @@ def judge(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> Judgem
     stability, old_stability = _stability(new), _stability(old)
     caution = max(1.0, AMPLE_FRAMES / len(source)) ** 0.5
     objections = _collapse(candidate, source, classes)
-    if (
-        stability < max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability)
-        or _stability(new_by_view[:, -1]) < (1 - ZOOM_STABILITY_LOSS / caution) * _stability(old_by_view[:, -1])
-    ):
+    if stability < max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability) or _stability(
+        new_by_view[:, -1]
+    ) < (1 - ZOOM_STABILITY_LOSS / caution) * _stability(old_by_view[:, -1]):
         objections.append(
             f"its boxes are unsteady when a frame is mirrored or zoomed ({stability:.0%} agree; "
             f"{old_stability:.0%} of the source's do)"

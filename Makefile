@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# On a Jetson: make VENV_FLAGS=--system-site-packages, to see JetPack's torch and TensorRT.
+VENV_FLAGS ?=
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/edge-sfda demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV_FLAGS) .venv
+	$(BIN)/pip install --quiet --editable ".[onnxruntime]"
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[onnxruntime,dev]"
+	touch $@

@@ -1,0 +1,125 @@
+"""Running recipes on shifts and scoring the results. Trials are logged, so a stopped benchmark goes on."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from unittest import mock
+
+import torch
+
+import shifts
+from edge_sfda import adapt
+from edge_sfda.adaptation.gated import Contest
+from edge_sfda.data.coco import read_coco
+from edge_sfda.data.frames import FrameFolder
+from edge_sfda.detectors.model import Model, load_model
+from edge_sfda.device.select import select_device
+from edge_sfda.evaluation.average_precision import Truth, average_precision
+from edge_sfda.methods.views import PLAIN, input_images, look
+from edge_sfda.structures import rescale_boxes
+from edge_sfda_export import evaluate
+from variants import VARIANTS, ruined_models
+
+REAL_SHIFTS = ["street/fog", "street/night", "thermal/day"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    shift: str
+    variant: str
+    seed: int = 0
+    audit: bool = False  # also score every candidate that the gate saw, and some ruined ones
+
+
+def argument_parser(description: str | None, default_shifts: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="laid out as docs/benchmarks.md describes")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for generated frames and the log")
+    parser.add_argument("--shifts", nargs="+", default=default_shifts)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--jobs", type=int, default=1, help="trials at once, one thread each; times need 1")
+    return parser
+
+
+def run_trials(trials: list[Trial], args: argparse.Namespace) -> list[dict]:
+    args.work.mkdir(parents=True, exist_ok=True)
+    done = _logged(args.work)
+    missing = [trial for trial in trials if not (row := done.get(_key(vars(trial)))) or trial.audit > row["audit"]]
+    if missing:
+        with multiprocessing.get_context("spawn").Pool(args.jobs, torch.set_num_threads, [1]) as pool:
+            pool.starmap(
+                shifts.prepare, [(name, args.data, args.work) for name in {trial.shift for trial in missing}], 1
+            )
+            pool.starmap(_run, [(trial, args) for trial in missing], 1)
+    done = _logged(args.work)
+    return [done[_key(vars(trial))] for trial in trials]
+
+
+def _key(row: dict) -> tuple:
+    return row["shift"], row["variant"], row["seed"]
+
+
+def _logged(work: Path) -> dict[tuple, dict]:
+    log = work / "trials.jsonl"
+    return {_key(row): row for row in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
+
+
+def _run(trial: Trial, args: argparse.Namespace) -> None:
+    shift = shifts.prepare(trial.shift, args.data, args.work)
+    row, model = dict(vars(trial)), shift.model
+    entered: list[tuple[Contest, Model]] = []
+    enter = Contest.enter
+
+    def watched(contest: Contest, name: str, candidate: Model) -> object:
+        entered.append((contest, candidate))
+        return enter(contest, name, candidate)
+
+    with tempfile.TemporaryDirectory() as runs:
+        if trial.variant != "source":
+            with mock.patch.object(Contest, "enter", watched):
+                run = adapt(
+                    model, shift.adapt, runs=runs, recipe=VARIANTS[trial.variant], device=args.device, seed=trial.seed
+                )
+            record, model = run.record, run.model
+            row |= {"verdict": record.verdict, "reasons": record.reasons, "seconds": record.seconds}
+        row["mAP50"] = evaluate(model, shift.test, shift.labels, device="cpu").mAP50
+    if entered:
+        contest, candidates = entered[0][0], [candidate for _, candidate in entered]
+        row["last_candidate_mAP50"] = _quick_score(candidates[-1], shift, args.device)
+        if trial.audit:
+            source = load_model(shift.model)
+            for name, ruined in ruined_models(source).items():
+                contest.enter(name, ruined)
+                candidates.append(ruined)
+            base = _quick_score(source, shift, args.device)
+            row["candidates"] = [
+                {
+                    "name": entry.name,
+                    **vars(entry.judgement),
+                    "true_gain": _quick_score(each, shift, args.device) - base,
+                }
+                for entry, each in zip(contest.entries, candidates, strict=True)
+            ]
+    with (args.work / "trials.jsonl").open("a") as log:
+        log.write(json.dumps(row) + "\n")
+
+
+def _quick_score(model: Model, shift: shifts.Shift, device: str) -> float:
+    """mAP50 from batched inference, for the many models that are never saved."""
+    labels, detector = read_coco(shift.labels, shift.test), model.detector(select_device(device))
+    images = input_images(detector, FrameFolder(shift.test), [frame.path for frame in labels.frames])
+    found = [each for each, _ in look(detector, (image for _, image in images), PLAIN)]
+    class_of = labels.class_of_category(model.spec.classes)
+    truths = [
+        Truth(
+            rescale_boxes(frame.boxes, frame.size, detector.input_size(frame.size)),
+            frame.classes(class_of),
+            frame.crowd,
+        )
+        for frame in labels.frames
+    ]
+    return fmean(curve[0] for curve in average_precision(truths, found).values())

@@ -1,0 +1,175 @@
+import json
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from edge_sfda import adapt
+from edge_sfda.adaptation import gated
+from edge_sfda.detectors.model import load_model
+from edge_sfda.errors import DivergedError
+from edge_sfda.files import sha256
+from edge_sfda.runs.workspace import Workspace
+from helpers import CLASSES, MOBILE, same_weights, stock_network
+
+QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)
+
+
+@pytest.mark.parametrize(("recipe", "graph"), [("paper", True), ("mean-teacher", False)])
+def test_a_run_leaves_the_documented_files_and_its_inputs_alone(recipe, graph, cli, model, frames):
+    inputs = {path: sha256(path) for path in (model, *frames.iterdir())}
+    answer = cli("adapt", "--model", model, "--images", frames, "--recipe", recipe, "--epochs", "1")
+    run = Path("runs/latest")
+    record = json.loads((run / "run.json").read_text())
+    assert record.items() <= answer.items()
+    assert (record["format_version"], record["verdict"], record["images_trained"]) == (1, "ungated", 6)
+    assert record["inputs"]["model_sha256"] == inputs[model]
+    assert ("graph_contrast" in record["epoch_losses"][0]) == graph
+    assert json.loads((run / "model.json").read_text())["classes"] == CLASSES
+    assert len(list((run / "sample").iterdir())) == 6
+    assert stat.S_IMODE(run.stat().st_mode) == 0o700
+    assert inputs == {path: sha256(path) for path in (model, *frames.iterdir())}
+
+    old, new = weights(model), weights(run / "model.pth")
+    stock_network(MOBILE).load_state_dict(new)
+    changed = {key for key in old if not torch.equal(old[key], new[key])}
+    assert "roi_heads.box_head.fc6.weight" in changed and "backbone.body.4.block.0.0.weight" in changed
+    assert not [key for key in changed if "running_" in key or key.startswith(("backbone.body.0.", "backbone.body.3."))]
+
+
+def test_a_seed_repeats_a_run_and_runs_are_numbered(model, frames, tmp_path):
+    runs = [
+        adapt(model, frames, runs=tmp_path, recipe="mean-teacher", epochs=1, device="cpu", seed=seed)
+        for seed in (1, 1, 2)
+    ]
+    assert [run.folder.name for run in runs] == ["0001", "0002", "0003"]
+    assert (tmp_path / "latest").readlink() == Path("0003")
+    first, again, other = (weights(run.model) for run in runs)
+    assert same_weights(first, again) and not same_weights(first, other)
+
+
+def test_mixed_sizes_and_a_broken_file_do_not_stop_a_run(cli, model, frames):
+    shutil.copytree(frames, "cam")
+    Image.open("cam/0000.png").resize((301, 533)).convert("L").save("cam/portrait.jpg")
+    Path("cam/half.jpg").write_bytes(b"\xff\xd8")
+    answer = cli("adapt", "--model", model, "--images", "cam", *QUICK)
+    assert (answer["images_trained"], list(answer["skipped_files"])) == (7, ["half.jpg"])
+
+
+def test_no_frames_is_a_clear_error(cli, model):
+    Path("cam").mkdir()
+    assert "No frames in cam" in cli("adapt", "--model", model, "--images", "cam", expect=2)["error"]
+
+
+def biased(model, folder, background):
+    loaded = load_model(model)
+    loaded.weights["roi_heads.box_predictor.cls_score.bias"][0] += background
+    loaded.save(folder / "biased.pth")
+    return folder / "biased.pth"
+
+
+def test_a_model_that_finds_nothing_is_refused_by_the_paper_recipes(cli, model, frames, tmp_path):
+    answer = cli("adapt", "--model", biased(model, tmp_path, 1e4), "--images", frames, *QUICK, expect=2)
+    assert "finds nothing" in answer["error"]
+    assert [path.name for path in Path("runs").iterdir() if path.name != ".lock"] == []
+
+
+def test_a_locked_workspace_exits_75(cli, model, frames):
+    with Workspace(Path("runs")).new_run():
+        cli("adapt", "--model", model, "--images", frames, *QUICK, expect=75)
+        cli("export", expect=75)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_leaves_the_last_good_one_latest(stop, cli, model, frames):
+    cli("adapt", "--model", model, "--images", frames, *QUICK)
+    command = [
+        sys.executable,
+        "-m",
+        "edge_sfda_cli",
+        "adapt",
+        "--model",
+        model,
+        "--images",
+        frames,
+        "--recipe",
+        "paper",
+        "--json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Training"))
+        process.send_signal(stop)
+        out, _ = process.communicate()
+    assert Path("runs/latest").readlink() == Path("0001")
+    if stop == signal.SIGTERM:
+        assert process.returncode == json.loads(out)["exit_code"] == 75
+        assert not Path("runs/0002").exists()
+    else:
+        assert "0002 is newer" in cli("export", expect=75)["error"]
+
+
+JUNK = {
+    "black": lambda dice, frame: np.abs(dice.normal(0, 2, frame.shape)),
+    "static": lambda dice, frame: dice.uniform(0, 255, frame.shape),
+    "stuck": lambda dice, frame: frame + dice.normal(0, 2, frame.shape),
+}
+
+
+def assert_kept_source(answer, source):
+    assert answer["verdict"] == "kept-source", answer["reasons"]
+    assert same_weights(weights("runs/latest/model.pth"), weights(source))
+
+
+@pytest.mark.parametrize("junk", JUNK.values(), ids=JUNK)
+def test_useless_frames_keep_the_source(junk, cli, trained, frames):
+    Path("cam").mkdir()
+    dice, frame = np.random.default_rng(0), np.asarray(Image.open(frames / "0000.png"))
+    for number in range(60):
+        Image.fromarray(junk(dice, frame).clip(0, 255).astype(np.uint8)).save(f"cam/{number:02d}.png")
+    assert_kept_source(cli("adapt", "--model", trained, "--images", "cam"), trained)
+
+
+def test_a_handful_of_frames_keeps_the_source(cli, model, frames):
+    answer = cli("adapt", "--model", model, "--images", frames)
+    assert_kept_source(answer, model)
+    assert "at least 50 frames" in answer["reasons"][0]
+
+
+def test_a_model_that_finds_nothing_is_kept(cli, model, demo, tmp_path):
+    blind = biased(model, tmp_path, 1e9)
+    answer = cli("adapt", "--model", blind, "--images", demo / "camera")
+    assert_kept_source(answer, blind)
+    assert "finds nothing" in answer["reasons"][0]
+
+
+def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkeypatch):
+    def ruin(start, *_):
+        noisy = {key: value + 0.3 * torch.randn_like(value) for key, value in start.weights.items() if value.dim() == 4}
+        return gated.Model(start.spec, start.weights | noisy), gated.History()
+
+    monkeypatch.setattr(gated, "self_train", ruin)
+    answer = cli("adapt", "--model", trained, "--images", demo / "test-clear")
+    assert answer["findings"]["candidates"][-1]["objections"]
+    kernel = "backbone.body.0.0.weight"
+    assert torch.equal(weights("runs/latest/model.pth")[kernel], weights(trained)[kernel])
+
+
+def test_divergence_falls_back_to_the_best_model_so_far(cli, trained, demo, monkeypatch):
+    def diverge(*_):
+        raise DivergedError("the loss is nan")
+
+    monkeypatch.setattr(gated, "self_train", diverge)
+    answer = cli("adapt", "--model", trained, "--images", demo / "camera")
+    assert answer["verdict"] == "adapted" and "norms re-estimated" in answer["reasons"][0]
+    assert "the loss is nan" in answer["reasons"][-1]

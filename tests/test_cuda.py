@@ -1,0 +1,84 @@
+"""Run these on your own device with `pytest -m gpu`."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from edge_sfda import adapt, train
+from edge_sfda.adaptation.mean_teacher import MeanTeacher, self_train
+from edge_sfda.adaptation.recipes import DEFAULT, PAPER
+from edge_sfda.data.frames import FrameFolder
+from edge_sfda.detectors.faster_rcnn import stages
+from edge_sfda.detectors.model import load_model
+from edge_sfda.progress import silent
+from edge_sfda_export import export
+from edge_sfda_export.engine_runner import DTYPES, EngineRunner
+from helpers import ARCHS, CPU, MOBILE, RESNET, scene
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("arch", [MOBILE, RESNET])
+@pytest.mark.parametrize("few_anchors", [0, 10**6])
+def test_mixed_precision_losses_are_close_to_the_cpus(arch, few_anchors, random_models, frames, monkeypatch):
+    monkeypatch.setattr(stages, "FEW_ANCHORS", few_anchors)
+    totals = []
+    for device in (CPU, CUDA):
+        torch.manual_seed(0)
+        objective = MeanTeacher(load_model(random_models(arch)), FrameFolder(frames), [], PAPER, device)
+        [example] = objective.labeller.label({frames: scene().to(device)}, epoch=0)
+        totals.append(sum(objective.losses([replace(example, image=example.image / 255)]).values()).item())
+    assert totals[1] == pytest.approx(totals[0], rel=0.1)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_both_recipes_train_on_cuda(arch, random_models, frames, tmp_path):
+    source, folder = load_model(random_models(arch)), FrameFolder(frames)
+    run = adapt(random_models(arch), frames, runs=tmp_path, recipe="paper", epochs=2, device="cuda")
+    assert run.record.peak_cuda_bytes > 0
+    key = "backbone.fpn.layer_blocks.0.0.weight"
+    for result in (load_model(run.model), self_train(source, folder, folder.paths, DEFAULT, CUDA, silent)[0]):
+        assert result.weights[key].isfinite().all() and not torch.equal(result.weights[key], source.weights[key])
+
+
+def test_training_from_scratch_on_cuda_lowers_the_loss(frames, tmp_path):
+    losses = train(frames, frames.with_suffix(".json"), runs=tmp_path, epochs=20, device="cuda").record.epoch_losses
+    assert losses[-1]["objectness"] < losses[0]["objectness"] / 2
+
+
+def test_a_real_engine_passes_parity(model, frames, tmp_path):
+    pytest.importorskip("tensorrt")
+    assert [file.parity.status for file in export(model, frames, tmp_path, trt=True, device="cuda").files] == [
+        "passed"
+    ] * 2
+
+
+def test_the_engine_runner_moves_data_through_the_addresses_and_stream_that_it_gives(tmp_path):
+    """A stand-in for TensorRT, which like the real one sees only raw pointers."""
+    shapes = {"image": (1, 96, 160, 3), "boxes": (1, 100, 4), "scores": (1, 100), "labels": (1, 100), "count": (1,)}
+    tensors = {}
+
+    def bind(name, address):
+        layout = torch.empty(shapes[name], dtype=DTYPES[name]).numpy().__array_interface__
+        memory = SimpleNamespace(__cuda_array_interface__=layout | {"data": (address, False), "version": 2})
+        tensors[name] = torch.as_tensor(memory, device="cuda")
+
+    def execute(stream):
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+            torch.cuda._sleep(10**7)  # so that reading too early would show
+            tensors["scores"].copy_(tensors["image"].flatten()[:100])
+            tensors["count"].fill_(6)
+        return True
+
+    context = SimpleNamespace(set_tensor_address=bind, execute_async_v3=execute)
+    engine = SimpleNamespace(create_execution_context=lambda: context, get_tensor_shape=shapes.get)
+    runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: engine)
+    logger = type("Logger", (int,), {"WARNING": 2})
+    (tmp_path / "model.engine").touch()
+    trt = SimpleNamespace(__version__="0", Logger=logger, Runtime=lambda _: runtime)
+    with EngineRunner(tmp_path / "model.engine", (), trt) as runner:
+        found = [runner.infer(scene(seed)) for seed in (0, 1)]
+    assert [each.scores.tolist() for each in found] == [scene(seed)[:, 0, :2].T.flatten().tolist() for seed in (0, 1)]

@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edge_sfda.adaptation.gate import judge
+from edge_sfda.adaptation.holdout import split_in_time
+from helpers import CLASSES, detections
+
+
+def row(slot, score=0.9, label=1, shift=0):
+    return [20 * slot, shift, 20 * slot + 10, shift + 10, score, label]
+
+
+def steady(*rows, frames=60):
+    return [(detections(*rows),) * 3] * frames
+
+
+SOURCE = steady(row(0), row(1, label=2))
+MORE = [row(slot) for slot in range(2, 8)]
+
+
+def test_finding_more_real_objects_is_accepted():
+    verdict = judge(steady(row(0), row(1, label=2), *MORE), SOURCE, CLASSES)
+    assert verdict.objections == []
+    assert verdict.gain == pytest.approx(((60 * 8 * 0.81 + 1) / (60 * 2 * 0.81 + 1)) ** 0.5 - 1, rel=1e-4)
+
+
+FLICKERING = [
+    tuple(
+        detections(row(0), row(1, label=2), *(row(slot, shift=30 * view) for slot in range(2, 8))) for view in range(3)
+    )
+] * 60
+REFUSED = {
+    "not clearly better": SOURCE,
+    "unsteady": FLICKERING,
+    "of the 60 car boxes": steady(row(0), *MORE),
+    "of the 120 objects": steady(*MORE),
+    "floods": steady(row(0), row(1, label=2), *map(row, range(2, 60))),
+    "finds something in 20 frames": steady(*map(row, range(30)), frames=20) + steady(frames=40),
+    "too few objects": steady(),
+    "rests on too few frames": steady(row(0), row(1, label=2), *map(row, range(2, 32)), frames=1) + SOURCE[1:],
+    "not finite": steady(row(0, score=float("nan"))),
+}
+
+
+@pytest.mark.parametrize(("reason", "candidate"), REFUSED.items(), ids=REFUSED)
+def test_each_failure_is_refused_in_plain_words(reason, candidate):
+    assert reason in "; ".join(judge(candidate, SOURCE, CLASSES).objections)
+
+
+def test_fewer_frames_need_a_larger_gain():
+    better = [row(0, 0.95), row(1, 0.95, 2)]
+    assert not judge(steady(*better), SOURCE, CLASSES).objections
+    assert judge(steady(*better, frames=15), SOURCE[:15], CLASSES).objections
+
+
+@given(st.integers(50, 320))
+def test_held_out_frames_come_in_blocks_and_are_never_trained_on(count):
+    paths = [Path(f"{number:04d}") for number in range(count)]
+    training, held = split_in_time(paths)
+    blocks = sum(1 for path in held if Path(f"{int(path.name) - 1:04d}") not in held)
+    assert not set(training) & set(held)
+    assert len(held) >= 12 and len(training) >= 0.6 * count
+    assert blocks == 6 or len(training) + len(held) < count

@@ -1,0 +1,59 @@
+import copy
+
+import pytest
+import torch
+
+from edge_sfda.adaptation.loop import Schedule, fit
+from edge_sfda.data import batching
+from edge_sfda.errors import DivergedError
+from edge_sfda.progress import silent
+from edge_sfda.structures import Example
+
+
+class Regression:
+    def __init__(self, images):
+        self.images, self.examples_per_epoch = images, len(images)
+        self.network = torch.nn.Conv2d(3, 2, 3).to(memory_format=torch.channels_last)
+
+    def parameters(self):
+        return list(self.network.parameters())
+
+    def examples(self):
+        return [Example(image, None) for image in self.images]
+
+    def losses(self, batch):
+        return {"square": 50 * self.network(torch.stack([each.image for each in batch])).square().mean()}
+
+    def after_step(self):
+        pass
+
+    def after_epoch(self):
+        pass
+
+
+@pytest.mark.parametrize("pixels_per_pass", [25, 75, 1000])
+def test_steps_are_plain_clipped_sgd_however_a_batch_is_split(pixels_per_pass, monkeypatch):
+    monkeypatch.setitem(batching.PIXELS_PER_PASS, "cpu", pixels_per_pass)
+    objective = Regression(torch.randn(8, 3, 5, 5))
+    plain = copy.deepcopy(objective)
+    history = fit(objective, Schedule(epochs=2, batch_size=4, optimizer="sgd", rate=0.01), silent)
+    sgd = torch.optim.SGD(plain.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
+    for start in (0, 4, 0, 4):
+        sgd.zero_grad()
+        plain.losses(plain.examples()[start : start + 4])["square"].backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 10)
+        sgd.step()
+    torch.testing.assert_close(objective.parameters(), plain.parameters())
+    assert history.images_trained == 16 and len(history.epoch_losses) == 2
+
+
+def test_the_rate_rises_holds_and_falls():
+    schedule = Schedule(epochs=1, batch_size=1, optimizer="adamw", rate=4, warm_up=0.2, cool_down=0.4)
+    assert [schedule.rate_at(step, 10) for step in range(1, 11)] == [2, 4, 4, 4, 4, 4, 4, 3, 2, 1]
+
+
+def test_a_non_finite_loss_stops_before_it_reaches_the_weights():
+    objective = Regression(torch.stack([torch.ones(3, 5, 5), torch.full((3, 5, 5), torch.nan)]))
+    with pytest.raises(DivergedError, match="square loss is nan at step 2"):
+        fit(objective, Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=0.01), silent)
+    assert objective.network.weight.isfinite().all()
