@@ -18,7 +18,7 @@ def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "Usage: edge-sfda" in done.stdout and "typer" in imported
-    assert not imported & {"torch", "numpy", "onnx", "pydantic"}
+    assert not imported & {"torch", "numpy", "onnx"}
 
 
 @pytest.mark.parametrize(

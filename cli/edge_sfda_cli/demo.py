@@ -2,13 +2,14 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
 from edge_sfda import ModelOptions, adapt, train
 from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.geometry import resize
 from edge_sfda.evaluation.drawing import draw
 from edge_sfda.files import claim_output_folder
 from edge_sfda.progress import Progress, silent
@@ -19,15 +20,9 @@ from edge_sfda_export.runners import open_runner
 
 log = logging.getLogger(__name__)
 
-PICTURE_FRAMES, PICTURE_ZOOM, CAPTION_HEIGHT = 3, 2, 30
-
-
-@dataclass(frozen=True)
-class DemoSize:
-    source_frames: int = 480
-    source_epochs: int = 5
-    camera_frames: int = 120
-    test_frames: int = 100
+PICTURE_FRAMES, PICTURE_ZOOM, CAPTION_HEIGHT, GAP = 3, 2, 30, 4
+DRAWN_ABOVE = 0.5
+SOURCE_FRAMES, SOURCE_EPOCHS, CAMERA_FRAMES, TEST_FRAMES = 480, 5, 120, 100
 
 
 @dataclass(frozen=True)
@@ -41,30 +36,23 @@ class Demo:
     seconds: float
 
 
-def run_demo(
-    out: Path,
-    *,
-    size: DemoSize | None = None,
-    device: str = "auto",
-    seed: int = 0,
-    progress: Progress = silent,
-) -> Demo:
-    start, size = time.perf_counter(), size or DemoSize()
+def run_demo(out: Path, *, device: str = "auto", seed: int = 0, progress: Progress = silent) -> Demo:
+    start = time.perf_counter()
     optional.onnxruntime()  # fail now, not after the training
     claim_output_folder(out)
     labelled, camera, clear, fog = (out / name for name in ("source", "camera", "test-clear", "test-fog"))
     log.info("1/4 Drawing street scenes in %s.", out)
-    write_scenes(labelled, size.source_frames, 3 * seed)
-    write_scenes(camera, size.camera_frames, 3 * seed + 1, fog=True, labelled=False)
-    write_scenes(clear, size.test_frames, 3 * seed + 2)
-    write_scenes(fog, size.test_frames, 3 * seed + 2, fog=True)
+    write_scenes(labelled, SOURCE_FRAMES, 3 * seed)
+    write_scenes(camera, CAMERA_FRAMES, 3 * seed + 1, fog=True, labelled=False)
+    write_scenes(clear, TEST_FRAMES, 3 * seed + 2)
+    write_scenes(fog, TEST_FRAMES, 3 * seed + 2, fog=True)
 
     log.info("2/4 Training a source model on clear weather.")
     source = train(
         labelled,
         labelled.with_suffix(".json"),
         runs=out / "factory",
-        epochs=size.source_epochs,
+        epochs=SOURCE_EPOCHS,
         options=ModelOptions(min_size=HEIGHT, max_size=WIDTH),
         device=device,
         seed=seed,
@@ -88,12 +76,13 @@ def run_demo(
 
 def _comparison(rows: dict[str, Path], frames: FrameFolder, device: str) -> Image.Image:
     width, height = WIDTH * PICTURE_ZOOM, HEIGHT * PICTURE_ZOOM
-    sheet = Image.new("RGB", (PICTURE_FRAMES * width, len(rows) * (CAPTION_HEIGHT + height)), "white")
+    sheet = Image.new("RGB", (PICTURE_FRAMES * (width + GAP) - GAP, len(rows) * (CAPTION_HEIGHT + height)), "white")
     for row, (caption, model) in enumerate(rows.items()):
         top = row * (CAPTION_HEIGHT + height)
         ImageDraw.Draw(sheet).text((6, top + 4), caption, "black", ImageFont.load_default(18))
         with open_runner(model, device=device) as runner:
             for column, (_, frame) in enumerate(frames.stream(spread(frames.paths, PICTURE_FRAMES))):
-                drawn = draw(frame, runner.infer(frame).above(0.5), runner.classes)
-                sheet.paste(drawn.resize((width - 4, height)), (column * width + 2, top + CAPTION_HEIGHT))
+                found = runner.infer(frame).above(DRAWN_ABOVE)
+                enlarged = resize(frame, (height, width)), replace(found, boxes=found.boxes * PICTURE_ZOOM)
+                sheet.paste(draw(*enlarged, runner.classes), (column * (width + GAP), top + CAPTION_HEIGHT))
     return sheet

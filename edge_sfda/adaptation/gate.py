@@ -22,7 +22,7 @@ STILL_FOUND = 0.3  # score
 FLOOD_PER_FRAME = 40
 FEWEST_OBJECTS = 8  # below this, counts say nothing
 KEPT_OVERALL, KEPT_PER_CLASS, KEPT_BUSY_FRAMES = 0.7, 0.35, 0.5
-LEAST_STABILITY = 0.5
+LEAST_STABILITY = 0.4
 # These hold for this many frames or more, and tighten with fewer.
 AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
 RESAMPLES, LEAST_CERTAINTY = 200, 0.9
@@ -50,13 +50,12 @@ def judge(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> Judgem
     stability, old_stability = _stability(new), _stability(old)
     caution = max(1.0, AMPLE_FRAMES / len(source)) ** 0.5
     objections = _collapse(candidate, source, classes)
-    if stability < max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability) or _stability(
-        new_by_view[:, -1]
-    ) < (1 - ZOOM_STABILITY_LOSS / caution) * _stability(old_by_view[:, -1]):
-        objections.append(
-            f"its boxes are unsteady when a frame is mirrored or zoomed ({stability:.0%} agree; "
-            f"{old_stability:.0%} of the source's do)"
-        )
+    unsteady = "its boxes are unsteady when a frame is"
+    zoomed, old_zoomed = _stability(new_by_view[:, -1]), _stability(old_by_view[:, -1])
+    if stability < (needed := max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability)):
+        objections.append(f"{unsteady} mirrored or zoomed ({stability:.0%} agree, and {needed:.0%} must)")
+    elif zoomed < (needed := (1 - ZOOM_STABILITY_LOSS / caution) * old_zoomed):
+        objections.append(f"{unsteady} zoomed ({zoomed:.0%} agree, and {needed:.0%} must)")
     if gain < LEAST_GAIN * caution:
         objections.append(f"it is not clearly better (evidence {gain:+.0%})")
     elif _certainty(new, old) < LEAST_CERTAINTY:
@@ -86,7 +85,7 @@ def _collapse(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> li
     kept = (
         torch.cat([_support(old, new[0], _overlaps) for old, new in zip(certain, candidate, strict=True)]) > STILL_FOUND
     )
-    groups = [("objects", kept, KEPT_OVERALL)]
+    groups = [("objects", kept, KEPT_OVERALL)] if len(kept) >= 2 * FEWEST_OBJECTS else []
     groups += [(f"{classes[label]} boxes", kept[labels == label], KEPT_PER_CLASS) for label in labels.unique().tolist()]
     for name, found_again, least in groups:
         if len(found_again) >= FEWEST_OBJECTS and found_again.float().mean() < least:

@@ -59,7 +59,7 @@ def with_new_norms(
 ) -> Model:
     detector = model.detector(device)
     images = (to_float(image) for _, image in input_images(detector, frames, spread(paths, NORM_FRAMES)))
-    reestimate_norms(detector, passes(images, lambda image: image), depth)
+    reestimate_norms(detector, passes(images, lambda image: image, room=2), depth)
     # Only the statistics are new, so everything else can stay shared with the source.
     return replace(
         model, weights=model.weights | {key: value for key, value in detector.weights().items() if "running_" in key}

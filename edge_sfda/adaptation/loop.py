@@ -30,6 +30,7 @@ class Schedule:
     weight_decay: float = 1e-4
     warm_up: float = 0.0  # share of the run over which the rate rises from zero
     cool_down: float = 0.0  # share of the run over which it falls to zero
+    room: int = 1  # times the usual pixels in one pass; live norms need several images at once
     clip: float = 10.0  # on the gradient's norm
 
     def __post_init__(self) -> None:
@@ -84,7 +85,7 @@ def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History
             step += 1
             for group in optimizer.param_groups:
                 group["lr"] = group["factor"] * schedule.rate_at(step, steps)
-            for part in passes(batch, lambda example: example.image):
+            for part in passes(batch, lambda example: example.image, schedule.room):
                 losses = objective.losses(part)
                 shares = torch.stack(list(losses.values())) * (len(part) / len(batch))
                 scaler.scale(shares.sum()).backward()

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 SMALLEST_ARCH = "fasterrcnn_mobilenet_v3_large_320_fpn"
 FINE_TUNING = Schedule(epochs=10, batch_size=4, optimizer="adamw", rate=1e-4, warm_up=0.1, cool_down=0.6)
-FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True)
+FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True, room=4)
 
 
 def train(

@@ -11,7 +11,7 @@ from edge_sfda.structures import size_of
 T = TypeVar("T")
 
 # Activations grow with pixels. A CPU gains nothing from larger passes; a GPU saves launches.
-PIXELS_PER_PASS = {"cpu": 600_000, "cuda": 1_200_000}
+PIXELS_PER_PASS = {"cpu": 300_000, "cuda": 1_200_000}
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -20,7 +20,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def passes(items: Iterable[T], image_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
+def passes(items: Iterable[T], image_of: Callable[[T], Tensor], room: int = 1) -> Iterator[list[T]]:
     """Runs of items, in order, whose images share a size: padding would change what a network sees."""
     for ((height, width), device), run in groupby(items, lambda item: (size_of(image_of(item)), image_of(item).device)):
-        yield from batched(run, max(1, PIXELS_PER_PASS[device.type] // (height * width)))
+        yield from batched(run, max(1, room * PIXELS_PER_PASS[device.type] // (height * width)))

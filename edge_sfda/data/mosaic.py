@@ -20,6 +20,7 @@ EMPTY_FRAME_WEIGHT = 0.3  # a frame with an object has this plus the rarity of i
 LARGEST_RARITY = 3.0
 KEPT_IF_VISIBLE, IGNORED_IF_VISIBLE, NODE_IF_VISIBLE = 0.6, 0.1, 0.8  # shares of a box's area
 NODES_PER_CROP = 4
+LARGE_OBJECT = 0.4  # of the image's side; quarters would cut it, so its image gets the whole canvas
 SMALLEST_SIDE = 2  # pixels
 
 
@@ -42,8 +43,11 @@ class Mosaic:
         height, width = size_of(four[0].image)
         canvas = torch.full((3, height, width), BLANK, device=four[0].image.device)
         y, x = int(height * uniform(0.35, 0.65)), int(width * uniform(0.35, 0.65))
-        tiles = (0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)
-        pasted = [self._paste(example, canvas, tile, rarity) for example, tile in zip(four, tiles, strict=True)]
+        tiles = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+        boxes = four[0].target.boxes
+        if (boxes[:, 2:] - boxes[:, :2] > LARGE_OBJECT * torch.tensor([width, height])).any():
+            tiles = [(0, 0, width, height)]
+        pasted = [self._paste(example, canvas, tile, rarity) for example, tile in zip(four, tiles, strict=False)]
         nodes = [instances for _, instances in pasted if instances is not None]
         return Example(canvas, Target.join([target for target, _ in pasted]), Instances.join(nodes) if nodes else None)
 
