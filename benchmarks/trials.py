@@ -74,9 +74,9 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
     entered: list[tuple[Contest, Model]] = []
     enter = Contest.enter
 
-    def watched(contest: Contest, name: str, candidate: Model) -> object:
+    def watched(contest: Contest, name: str, candidate: Model, **flags: bool) -> None:
         entered.append((contest, candidate))
-        return enter(contest, name, candidate)
+        enter(contest, name, candidate, **flags)
 
     with tempfile.TemporaryDirectory() as runs:
         if trial.variant != "source":
@@ -87,25 +87,22 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
             record, model = run.record, run.model
             row |= {"verdict": record.verdict, "reasons": record.reasons, "seconds": record.seconds}
         row["mAP50"] = evaluate(model, shift.test, shift.labels, device="cpu").mAP50
-    if entered:
-        contest, candidates = entered[0][0], [candidate for _, candidate in entered]
-        row["last_candidate_mAP50"] = _quick_score(candidates[-1], shift, args.device)
-        if trial.audit:
-            source = load_model(shift.model)
-            for name, ruined in ruined_models(source).items():
-                contest.enter(name, ruined)
-                candidates.append(ruined)
-            base = _quick_score(source, shift, args.device)
-            row["candidates"] = [
-                {
-                    "name": entry.name,
-                    **vars(entry.judgement),
-                    "true_gain": _quick_score(each, shift, args.device) - base,
-                }
-                for entry, each in zip(contest.entries, candidates, strict=True)
-            ]
+    if entered and trial.audit:
+        row["candidates"] = _audit(entered[0][0], [candidate for _, candidate in entered], shift, args.device)
     with (args.work / "trials.jsonl").open("a") as log:
         log.write(json.dumps(row) + "\n")
+
+
+def _audit(contest: Contest, candidates: list[Model], shift: shifts.Shift, device: str) -> list[dict]:
+    source = load_model(shift.model)
+    ruined = ruined_models(source)
+    for name, model in ruined.items():
+        contest.enter(name, model)
+    base = _quick_score(source, shift, device)
+    return [
+        {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(model, shift, device) - base}
+        for entry, model in zip(contest.entries, [*candidates, *ruined.values()], strict=True)
+    ]
 
 
 def _quick_score(model: Model, shift: shifts.Shift, device: str) -> float:

@@ -2,7 +2,7 @@
 
 Used throughout the project:
     frame   uint8 (3, H, W), RGB, as the camera wrote it
-    image   (3, h, w) at the detector's input size; uint8 while stored, float in 0..1 when it goes in
+    image   (3, h, w) at the detector's input size; 0..255 while stored, float32 in 0..1 when it goes in
     boxes   float32 (N, 4) as x1, y1, x2, y2, in pixels of the frame or image that they belong to
     labels  int64 (N,), indices into the class list, where 0 is the background
     R, D, K numbers of regions, feature channels and classes (background included)

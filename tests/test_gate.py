@@ -50,10 +50,11 @@ def test_each_failure_is_refused_in_plain_words(reason, candidate):
     assert reason in "; ".join(judge(candidate, SOURCE, CLASSES).objections)
 
 
-def test_fewer_frames_need_a_larger_gain():
+def test_fewer_frames_or_self_training_need_a_larger_gain():
     better = [row(0, 0.95), row(1, 0.95, 2)]
     assert not judge(steady(*better), SOURCE, CLASSES).objections
     assert judge(steady(*better, frames=15), SOURCE[:15], CLASSES).objections
+    assert judge(steady(*better), SOURCE, CLASSES, self_trained=True).objections
 
 
 @given(st.integers(50, 320))

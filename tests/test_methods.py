@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edge_sfda.data.geometry import stored_image
 from edge_sfda.data.mosaic import Mosaic
-from edge_sfda.data.photometric import light_view, masked_view, strong_view
+from edge_sfda.data.photometric import light_view, masked_view, strong_view, to_float
 from edge_sfda.detectors.model import load_model
 from edge_sfda.methods.norm_statistics import reestimate_norms
 from edge_sfda.methods.views import View
@@ -46,6 +47,13 @@ def test_new_norm_statistics_are_those_that_live_norms_measure(model):
     for key in keys[:8]:
         torch.testing.assert_close(new[key], measured[key], rtol=2e-3, atol=1e-4)
     assert all(torch.equal(new[key], source.weights[key]) for key in keys[8:])
+
+
+def test_a_stored_image_is_what_the_stock_model_sees():
+    frame = scene()[:, ::2, ::2] // 16 + 130  # smooth and faint, where rounding to bytes would show
+    stock = stock_network(MOBILE).eval().transform
+    expected, _ = stock.resize(frame / 255)
+    torch.testing.assert_close(to_float(stored_image(frame, (96, 160))), expected, atol=0.07 / 255, rtol=0)
 
 
 def block_on_black(box):

@@ -25,6 +25,8 @@ KEPT_OVERALL, KEPT_PER_CLASS, KEPT_BUSY_FRAMES = 0.7, 0.35, 0.5
 LEAST_STABILITY = 0.4
 # These hold for this many frames or more, and tighten with fewer.
 AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
+# Self-training teaches agreement between views, so it raises the evidence even where it gains nothing.
+SELF_TRAINING_HANDICAP = 0.15
 RESAMPLES, LEAST_CERTAINTY = 200, 0.9
 
 Survey = list[tuple[Detections, ...]]
@@ -39,7 +41,7 @@ class Judgement:
     boxes_per_frame: float
 
 
-def judge(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> Judgement:
+def judge(candidate: Survey, source: Survey, classes: tuple[str, ...], self_trained: bool = False) -> Judgement:
     if not all(
         found.boxes.isfinite().all() and found.scores.isfinite().all() for views in candidate for found in views
     ):
@@ -56,8 +58,8 @@ def judge(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> Judgem
         objections.append(f"{unsteady} mirrored or zoomed ({stability:.0%} agree, and {needed:.0%} must)")
     elif zoomed < (needed := (1 - ZOOM_STABILITY_LOSS / caution) * old_zoomed):
         objections.append(f"{unsteady} zoomed ({zoomed:.0%} agree, and {needed:.0%} must)")
-    if gain < LEAST_GAIN * caution:
-        objections.append(f"it is not clearly better (evidence {gain:+.0%})")
+    if gain < (needed := LEAST_GAIN * caution + SELF_TRAINING_HANDICAP * self_trained):
+        objections.append(f"it is not clearly better (evidence {gain:+.0%}, and {needed:+.0%} is needed)")
     elif _certainty(new, old) < LEAST_CERTAINTY:
         objections.append(f"its gain (evidence {gain:+.0%}) rests on too few frames")
     return Judgement(gain, objections, stability, boxes_per_frame(candidate))

@@ -50,7 +50,7 @@ def adapt_gated(
         teacher, history = self_train(contest.best, frames, training, recipe, device, progress)
     except DivergedError as error:
         return contest.outcome(History(), [f"Self-training was abandoned. {error}"])
-    contest.enter("the self-trained model", teacher.moved_toward(contest.best, gating.pull_back))
+    contest.enter("the self-trained model", teacher.moved_toward(contest.best, gating.pull_back), self_trained=True)
     return contest.outcome(history, [])
 
 
@@ -93,15 +93,14 @@ class Contest:
     def anything_found(self) -> bool:
         return self.winner is not None or gate.boxes_per_frame(self.baseline) > 0
 
-    def enter(self, name: str, model: Model) -> gate.Judgement:
+    def enter(self, name: str, model: Model, self_trained: bool = False) -> None:
         if key := first_non_finite(model.weights):
             judgement = gate.Judgement(-1.0, [f"its {key} is not finite"], 0.0, 0.0)
         else:
-            judgement = gate.judge(self._survey(name, model), self.baseline, model.spec.classes)
+            judgement = gate.judge(self._survey(name, model), self.baseline, model.spec.classes, self_trained)
         self.entries.append(_Entry(name, judgement))
         if not judgement.objections and (self.winner is None or judgement.gain > self.winner.judgement.gain):
             self.best, self.winner = model, self.entries[-1]
-        return judgement
 
     def outcome(self, history: History, remarks: list[str]) -> Outcome:
         count = len(self.images)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
 from edge_sfda.data.batching import batched
-from edge_sfda.data.geometry import resize
+from edge_sfda.data.geometry import stored_image
 from edge_sfda.data.labels import LabelledFrame, Labels, stream_labelled
 from edge_sfda.data.mosaic import Mosaic
 from edge_sfda.data.photometric import light_view
@@ -53,4 +53,4 @@ class Supervised:
         real = (labels > 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         single = real & ~frame.crowd
         target = Target(boxes[single], labels[single], boxes[real & frame.crowd])
-        return Example(resize(pixels, size).to(self.detector.device), target)
+        return Example(stored_image(pixels, size).to(self.detector.device), target)

@@ -12,6 +12,14 @@ def resize(picture: Tensor, size: Size) -> Tensor:
     return picture if size == size_of(picture) else F.interpolate(picture[None], size, mode="bilinear")[0]
 
 
+def stored_image(frame: Tensor, size: Size) -> Tensor:
+    """A frame at a detector's input size, from 0 to 255, in the smallest type that keeps its values.
+
+    Rounding a resized frame to bytes adds noise, which cost a model 10 mAP50 on smooth thermal frames.
+    """
+    return frame if size == size_of(frame) else resize(frame.float(), size).half()
+
+
 def mirror_boxes(boxes: Tensor, width: int) -> Tensor:
     x1, y1, x2, y2 = boxes.unbind(1)
     return torch.stack([width - x2, y1, width - x1, y2], 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edge_sfda.data.batching import passes
 from edge_sfda.data.frames import FrameFolder
-from edge_sfda.data.geometry import mirror_boxes, resize
+from edge_sfda.data.geometry import mirror_boxes, resize, stored_image
 from edge_sfda.data.photometric import to_float
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.structures import Detections, Instances, Size, rescale_boxes, size_of
@@ -32,15 +32,15 @@ PLAIN = View()
 
 
 def input_images(detector: Detector, frames: FrameFolder, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
-    """Frames at the detector's input size and on its device, still as bytes."""
-    for path, image in frames.stream(paths, lambda frame: resize(frame, detector.input_size(size_of(frame)))):
+    """Frames as stored images, at the detector's input size and on its device."""
+    for path, image in frames.stream(paths, lambda frame: stored_image(frame, detector.input_size(size_of(frame)))):
         yield path, image.to(detector.device, non_blocking=True)
 
 
 def look(
     detector: Detector, images: Iterable[Tensor], view: View, regions: int | None = None
 ) -> Iterator[tuple[Detections, Instances]]:
-    """What the detector makes of one view of each byte image, in that image's own coordinates."""
+    """What the detector makes of one view of each stored image, in that image's own coordinates."""
     for part in passes(((view.of(image), size_of(image)) for image in images), lambda pair: pair[0]):
         seen = detector.observe([image for image, _ in part], regions)
         for (image, size), (found, instances) in zip(part, seen, strict=True):
