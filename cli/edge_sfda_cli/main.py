@@ -26,6 +26,7 @@ class Stopped(BaseException):
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # file names need not be text
     sys.exit(run(sys.argv[1:]))
 
 

@@ -1,0 +1,34 @@
+"""What the docs show keeps working, and what users stored keeps opening."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from edge_sfda.detectors.model import load_model
+from edge_sfda_export.manifest import read_manifest
+
+TESTS = Path(__file__).parent
+
+
+@pytest.mark.parametrize(
+    ("page", "worked"),
+    [("models.md", lambda names: not names["model"].training), ("export.md", lambda names: names["count"] > 0)],
+)
+def test_the_snippets_run(page, worked, demo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").symlink_to(demo / "runs")
+    shutil.copy(demo / "test-fog/0000.png", "frame.png")
+    [snippet] = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs" / page).read_text(), re.DOTALL)
+    Path("snippet.py").write_text(snippet)
+    assert worked(runpy.run_path("snippet.py"))
+
+
+def test_format_version_1_opens(model, tmp_path):
+    run = shutil.copytree(TESTS / "stored/v1", tmp_path / "run")
+    spec = load_model(shutil.copy(model, run / "model.pth")).spec
+    manifest = read_manifest(run / "model.onnx")
+    assert spec.classes == manifest.classes == ("background", "person", "car")
+    assert (spec.min_size, manifest.frame_width, manifest.parity.status) == (96, 160, "passed")
