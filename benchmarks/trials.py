@@ -13,7 +13,7 @@ import torch
 
 import shifts
 from edge_sfda import adapt
-from edge_sfda.adaptation.gated import Contest
+from edge_sfda.adaptation.contest import Contest
 from edge_sfda.data.coco import read_coco
 from edge_sfda.data.frames import FrameFolder
 from edge_sfda.detectors.model import Model, load_model
