@@ -26,7 +26,7 @@ LEAST_STABILITY = 0.4
 # These hold for this many frames or more, and tighten with fewer.
 AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
 # Self-training teaches agreement between views, so it raises the evidence even where it gains nothing.
-SELF_TRAINING_HANDICAP = 0.15
+SELF_TRAINING_HANDICAP = 0.11
 RESAMPLES, LEAST_CERTAINTY = 200, 0.9
 
 Survey = list[tuple[Detections, ...]]
