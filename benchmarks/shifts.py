@@ -75,17 +75,34 @@ def black_hot(pixels: Pixels, random: Generator) -> Pixels:
     return 1 - pixels
 
 
+def snow(pixels: Pixels, random: Generator) -> Pixels:
+    flakes = _picture(np.repeat(random.random((*pixels.shape[:2], 1)) < 0.004, 3, 2).astype(float))
+    cover = _pixels(flakes.filter(ImageFilter.MaxFilter(3)).filter(ImageFilter.GaussianBlur(0.8)))
+    return (0.3 + 0.55 * pixels) * (1 - cover) + cover
+
+
+def shaken(pixels: Pixels, random: Generator) -> Pixels:
+    length = int(random.integers(7, 14))
+    return np.mean([np.roll(pixels, step - length // 2, 1) for step in range(length)], 0)
+
+
+def banded(pixels: Pixels, random: Generator) -> Pixels:
+    rows = np.arange(len(pixels))[:, None, None]
+    return pixels**1.8 + 0.06 * np.sin(rows / random.uniform(1, 3) + random.uniform(0, 6))
+
+
 def night(pixels: Pixels, random: Generator) -> Pixels:
     """No fault: the thermal model's own domain."""
     return pixels
 
 
-# The recipe and the gate were tuned on the first group. The second was kept aside.
+# The recipe was tuned on the first group, and the gate's limits on the first two. Nothing was tuned on the third.
 TUNING = {"street": (dusk, defocus, infrared), "thermal": (flat, stripes, defocus, night)}
 KEPT_ASIDE = {"street": (rain, glare, compressed), "thermal": (noisy, black_hot)}
+UNSEEN = {"street": (snow, shaken), "thermal": (banded,)}
 GENERATED: dict[str, Fault] = {
     f"{model}/{fault.__name__}": fault
-    for group in (TUNING, KEPT_ASIDE)
+    for group in (TUNING, KEPT_ASIDE, UNSEEN)
     for model, faults in group.items()
     for fault in faults
 }

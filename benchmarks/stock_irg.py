@@ -5,6 +5,8 @@ It is the baseline for time and memory, and the reference that the tests compare
 
 import argparse
 import copy
+import json
+import time
 from pathlib import Path
 
 import torch
@@ -97,7 +99,7 @@ def main() -> None:
     torch.manual_seed(0)
     irg = StockIrg(args.model, args.arch, args.min_size).to(args.device)
     learnt = [parameter for parameter in irg.parameters() if parameter.requires_grad]
-    sgd = torch.optim.SGD(learnt, 0.001, momentum=0.9, weight_decay=0.0001)
+    sgd = torch.optim.SGD(learnt, 0.001, momentum=0.9, weight_decay=0.0001, fused=True)
     erasures = (0.7, (0.05, 0.2), (0.3, 3.3)), (0.5, (0.02, 0.2), (0.1, 6)), (0.3, (0.02, 0.2), (0.05, 8))
     colours = (0.8, v2.ColorJitter(0.4, 0.4, 0.4, 0.1)), (0.2, v2.Grayscale(3)), (0.5, v2.GaussianBlur(9))
     disturb = v2.Compose(
@@ -106,14 +108,20 @@ def main() -> None:
     )
     files = sorted(args.images.iterdir())
     for _ in range(args.epochs):
+        start = time.perf_counter()
         for index in torch.randperm(len(files)):
             weak = v2.functional.pil_to_tensor(Image.open(files[index]).convert("RGB")).to(args.device) / 255
+            loss = irg.loss(weak, disturb(weak).clamp(0, 1))
             sgd.zero_grad()
-            irg.loss(weak, disturb(weak).clamp(0, 1)).backward()
+            loss.backward()
             nn.utils.clip_grad_norm_(learnt, 10)
             sgd.step()
         for old, new in zip(irg.teacher.parameters(), irg.student.parameters(), strict=True):
             old.lerp_(new.detach(), 0.1)
+        if args.device == "cuda":
+            torch.cuda.synchronize()
+        seconds, on_gpu = (time.perf_counter() - start) / len(files), torch.cuda.max_memory_reserved() / 1e6
+        print(json.dumps({"seconds_per_image": seconds, "peak_cuda_mb": on_gpu}))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ import torch
 import shifts
 from edge_sfda import adapt
 from edge_sfda.adaptation.contest import Contest
+from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
 from edge_sfda.data.coco import read_coco
 from edge_sfda.data.frames import FrameFolder
-from edge_sfda.detectors.model import Model, load_model
+from edge_sfda.detectors.model import Model
 from edge_sfda.device.select import select_device
 from edge_sfda.evaluation.average_precision import Truth, average_precision
 from edge_sfda.methods.views import PLAIN, input_images, look
@@ -71,37 +72,29 @@ def _logged(work: Path) -> dict[tuple, dict]:
 def _run(trial: Trial, args: argparse.Namespace) -> None:
     shift = shifts.prepare(trial.shift, args.data, args.work)
     row, model = dict(vars(trial)), shift.model
-    entered: list[tuple[Contest, Model]] = []
-    enter = Contest.enter
-
-    def watched(contest: Contest, name: str, candidate: Model, **flags: bool) -> None:
-        entered.append((contest, candidate))
-        enter(contest, name, candidate, **flags)
-
     with tempfile.TemporaryDirectory() as runs:
         if trial.variant != "source":
-            with mock.patch.object(Contest, "enter", watched):
+            with mock.patch.object(Contest, "enter", autospec=True, side_effect=Contest.enter) as entered:
                 run = adapt(
                     model, shift.adapt, runs=runs, recipe=VARIANTS[trial.variant], device=args.device, seed=trial.seed
                 )
             record, model = run.record, run.model
             row |= {"verdict": record.verdict, "reasons": record.reasons, "seconds": record.seconds}
+            row["peak_memory_bytes"] = record.peak_memory_bytes
         row["mAP50"] = evaluate(model, shift.test, shift.labels, device="cpu").mAP50
-    if entered and trial.audit:
-        row["candidates"] = _audit(entered[0][0], [candidate for _, candidate in entered], shift, args.device)
+    if trial.audit and entered.called:
+        row["candidates"] = _audit(entered.call_args.args[0], shift, args.device)
     with (args.work / "trials.jsonl").open("a") as log:
         log.write(json.dumps(row) + "\n")
 
 
-def _audit(contest: Contest, candidates: list[Model], shift: shifts.Shift, device: str) -> list[dict]:
-    source = load_model(shift.model)
-    ruined = ruined_models(source)
-    for name, model in ruined.items():
-        contest.enter(name, model)
+def _audit(contest: Contest, shift: shifts.Shift, device: str) -> list[dict]:
+    source = contest.source.model
+    contest.enter(ruined_models(source))
     base = _quick_score(source, shift, device)
     return [
-        {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(model, shift, device) - base}
-        for entry, model in zip(contest.entries, [*candidates, *ruined.values()], strict=True)
+        {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(entry.model, shift, device) - base}
+        for entry in contest.entries
     ]
 
 
@@ -109,7 +102,8 @@ def _quick_score(model: Model, shift: shifts.Shift, device: str) -> float:
     """mAP50 from batched inference, for the many models that are never saved."""
     labels, detector = read_coco(shift.labels, shift.test), model.detector(select_device(device))
     images = input_images(detector, FrameFolder(shift.test), [frame.path for frame in labels.frames])
-    found = [each for each, _ in look(detector, (image for _, image in images), PLAIN)]
+    passes = Passes(PIXELS_PER_PASS[detector.device.type])
+    found = [each for each, _ in look(detector, (image for _, image in images), PLAIN, passes)]
     class_of = labels.class_of_category(model.spec.classes)
     truths = [
         Truth(

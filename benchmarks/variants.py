@@ -16,7 +16,7 @@ ABLATIONS = {
     "no-unsure": replace(DEFAULT, labelling=replace(DEFAULT.labelling, unsure_above=DEFAULT.labelling.threshold)),
     "no-mosaic": replace(DEFAULT, mosaic=None),
     "no-masking": replace(DEFAULT, disturbance="light"),
-    "heads-trained": replace(DEFAULT, frozen="stem"),
+    "heads-trained": replace(DEFAULT, frozen=("stem",)),
     "no-pull-back": replace(DEFAULT, gating=replace(DEFAULT.gating, pull_back=0.0)),
 }
 VARIANTS = RECIPES | ABLATIONS
@@ -32,7 +32,7 @@ def ruined_models(source: Model) -> dict[str, Model]:
         return replace(source, weights=source.weights | {key: bias})
 
     shaken = {
-        key: value.float() * (1 + 0.15 * torch.randn(value.shape, generator=dice))
+        key: value.float() * (1 + 0.15 * torch.randn(value.shape, generator=dice)).to(value.device)
         for key, value in source.weights.items()
         if value.dim() == 4
     }

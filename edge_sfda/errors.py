@@ -26,6 +26,10 @@ class DoesNotFitError(EdgeSfdaError):
 
     exit_code = 4
 
+    def __init__(self, message: str, smallest_budget_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.smallest_budget_bytes = smallest_budget_bytes
+
 
 class CheckFailedError(EdgeSfdaError):
     """An exported file disagrees with PyTorch."""
@@ -37,3 +41,11 @@ class TryLaterError(EdgeSfdaError):
     """Stopped early or locked out."""
 
     exit_code = 75
+
+
+class MemoryFellError(TryLaterError):
+    """Other programs need the memory. The run is saved for `resume`."""
+
+
+class OverBudgetError(DoesNotFitError):
+    """The run outgrew its plan. It is saved for `resume`."""

@@ -53,6 +53,16 @@ def write_json(path: Path, content: object) -> None:
         draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
+def save_tensors(path: Path, content: object) -> None:
+    import torch  # late: commands that only read JSON need not wait for it
+
+    with replacing(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind its failure to close the archive
+            raise error.__context__ or error from None
+
+
 def read_json(path: Path, schema: type[T], what: str) -> T:
     try:
         return TypeAdapter(schema).validate_python(json.loads(path.read_bytes()))

@@ -14,12 +14,16 @@ Images, features and logits live on the detector's device.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Size = tuple[int, int]
 """Height, then width."""
+
+State = dict[Any, Any]
+"""What a checkpoint can hold: plain containers, numbers and tensors."""
 
 
 def size_of(picture: Tensor) -> Size:
@@ -28,6 +32,12 @@ def size_of(picture: Tensor) -> Size:
 
 def rescale_boxes(boxes: Tensor, old: Size, new: Size) -> Tensor:
     return boxes * boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
+
+
+def row_shares(counts: list[int]) -> Tensor:
+    """Weights that average each image's rows and then the images, so that a loss adds up over any split of a batch."""
+    rows = torch.tensor(counts)
+    return (1 / (rows * len(counts))).repeat_interleave(rows)
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,9 @@ class Instances:
     def __getitem__(self, rows: Tensor) -> Instances:
         on_device = rows.to(self.features.device, non_blocking=True)
         return Instances(self.regions[rows], self.features[on_device], self.logits[on_device])
+
+    def to(self, device: torch.device) -> Instances:
+        return Instances(self.regions, self.features.to(device), self.logits.to(device))
 
     @staticmethod
     def join(parts: list[Instances]) -> Instances:

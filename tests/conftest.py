@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from edge_sfda.device import headroom
 from edge_sfda_cli.main import run
 from edge_sfda_cli.scenes import write_scenes
 from helpers import MOBILE, save_random_model
@@ -77,3 +78,24 @@ def cli(capfd, tmp_path, monkeypatch):
         return answer | {"stderr": err}
 
     return call
+
+
+class Machine:
+    """A fake /proc and /sys, with 8 GB."""
+
+    def __init__(self, root):
+        self.root = root
+        self.set_free(7e9)
+
+    def write(self, name, content):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(f"{content}\n")
+
+    def set_free(self, size):
+        self.write("proc/meminfo", f"MemTotal: 8000000 kB\nMemFree: 1 kB\nMemAvailable: {int(size) // 1024} kB")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(headroom, "ROOT", tmp_path / "machine")
+    return Machine(headroom.ROOT)

@@ -156,13 +156,32 @@ def test_a_model_that_finds_nothing_is_kept(cli, model, demo, tmp_path):
 def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkeypatch):
     def ruin(start, *_):
         noisy = {key: value + 0.3 * torch.randn_like(value) for key, value in start.weights.items() if value.dim() == 4}
-        return gated.Model(start.spec, start.weights | noisy), gated.History()
+        return start.changed(noisy), gated.History()
 
     monkeypatch.setattr(gated, "self_train", ruin)
     answer = cli("adapt", "--model", trained, "--images", demo / "test-clear")
     assert answer["findings"]["candidates"][-1]["objections"]
     kernel = "backbone.body.0.0.weight"
     assert torch.equal(weights("runs/latest/model.pth")[kernel], weights(trained)[kernel])
+
+
+@pytest.mark.parametrize("camera", ["overwrites", "deletes"])
+def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch):
+    shutil.copytree(demo / "camera", "cam")
+
+    def meanwhile(start, frames, training, *_):
+        for path, clear in zip(
+            sorted(set(frames.paths) - set(training)), (demo / "test-clear").iterdir(), strict=False
+        ):
+            path.unlink() if camera == "deletes" else shutil.copy(clear, path)
+        return start, gated.History()
+
+    monkeypatch.setattr(gated, "self_train", meanwhile)
+    answer = cli("adapt", "--model", trained, "--images", "cam")
+    if camera == "deletes":
+        assert answer["verdict"] == "adapted" and "vanished" in answer["reasons"][-1]
+    else:  # the fog has lifted, and on these frames the source is best
+        assert_kept_source(answer, trained)
 
 
 def test_divergence_falls_back_to_the_best_model_so_far(cli, trained, demo, monkeypatch):

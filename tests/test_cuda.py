@@ -12,10 +12,10 @@ from edge_sfda.adaptation.recipes import DEFAULT, PAPER
 from edge_sfda.data.frames import FrameFolder
 from edge_sfda.detectors.faster_rcnn import stages
 from edge_sfda.detectors.model import load_model
-from edge_sfda.progress import silent
+from edge_sfda.errors import DoesNotFitError
 from edge_sfda_export import export
 from edge_sfda_export.engine_runner import DTYPES, EngineRunner
-from helpers import ARCHS, CPU, MOBILE, RESNET, scene
+from helpers import ARCHS, CPU, MOBILE, RESNET, bench, scene
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -28,8 +28,8 @@ def test_mixed_precision_losses_are_close_to_the_cpus(arch, few_anchors, random_
     totals = []
     for device in (CPU, CUDA):
         torch.manual_seed(0)
-        objective = MeanTeacher(load_model(random_models(arch)), FrameFolder(frames), [], PAPER, device)
-        [example] = objective.labeller.label({frames: scene().to(device)}, epoch=0)
+        objective = MeanTeacher(load_model(random_models(arch)), FrameFolder(frames), [], PAPER, bench(device))
+        [example] = objective.labeller.label({0: scene().to(device)}, epoch=0)
         totals.append(sum(objective.losses([replace(example, image=example.image / 255)]).values()).item())
     assert totals[1] == pytest.approx(totals[0], rel=0.1)
 
@@ -39,9 +39,21 @@ def test_both_recipes_train_on_cuda(arch, random_models, frames, tmp_path):
     source, folder = load_model(random_models(arch)), FrameFolder(frames)
     run = adapt(random_models(arch), frames, runs=tmp_path, recipe="paper", epochs=2, device="cuda")
     assert run.record.peak_cuda_bytes > 0
+    compact = source.arranged(CUDA, compact=True)
     key = "backbone.fpn.layer_blocks.0.0.weight"
-    for result in (load_model(run.model), self_train(source, folder, folder.paths, DEFAULT, CUDA, silent)[0]):
-        assert result.weights[key].isfinite().all() and not torch.equal(result.weights[key], source.weights[key])
+    for result in (load_model(run.model), self_train(compact, folder, folder.paths, DEFAULT, bench(CUDA))[0]):
+        assert result.weights[key].isfinite().all() and not torch.equal(result.weights[key].cpu(), source.weights[key])
+
+
+@pytest.mark.parametrize("arch", [MOBILE, RESNET])
+def test_the_smallest_budget_is_kept_on_cuda(arch, random_models, frames, tmp_path):
+    settings = {"runs": tmp_path, "recipe": "paper", "epochs": 2, "device": "cuda"}
+    with pytest.raises(DoesNotFitError) as refusal:
+        adapt(random_models(arch), frames, memory_budget="10MB", **settings)
+    smallest = refusal.value.smallest_budget_bytes
+    del refusal  # its traceback holds the model
+    record = adapt(random_models(arch), frames, memory_budget=smallest, **settings).record
+    assert record.peak_memory_bytes + record.peak_cuda_bytes <= smallest
 
 
 def test_training_from_scratch_on_cuda_lowers_the_loss(frames, tmp_path):

@@ -4,22 +4,23 @@ import pytest
 import torch
 
 from edge_sfda.adaptation.loop import Schedule, fit
-from edge_sfda.data import batching
+from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.data.batching import Passes
 from edge_sfda.errors import DivergedError
-from edge_sfda.progress import silent
 from edge_sfda.structures import Example
+from helpers import CPU, bench
 
 
 class Regression:
-    def __init__(self, images):
-        self.images, self.examples_per_epoch = images, len(images)
+    def __init__(self, images, batch_size):
+        self.batches, self.examples_per_epoch = images.split(batch_size), len(images)
         self.network = torch.nn.Conv2d(3, 2, 3).to(memory_format=torch.channels_last)
 
     def parameters(self):
         return list(self.network.parameters())
 
-    def examples(self):
-        return [Example(image, None) for image in self.images]
+    def batch(self, epoch, index):
+        return [Example(image, None) for image in self.batches[index]]
 
     def losses(self, batch):
         return {"square": 50 * self.network(torch.stack([each.image for each in batch])).square().mean()}
@@ -32,15 +33,16 @@ class Regression:
 
 
 @pytest.mark.parametrize("pixels_per_pass", [25, 75, 1000])
-def test_steps_are_plain_clipped_sgd_however_a_batch_is_split(pixels_per_pass, monkeypatch):
-    monkeypatch.setitem(batching.PIXELS_PER_PASS, "cpu", pixels_per_pass)
-    objective = Regression(torch.randn(8, 3, 5, 5))
+def test_steps_are_plain_clipped_sgd_however_a_batch_is_split(pixels_per_pass):
+    objective = Regression(torch.randn(8, 3, 5, 5), 4)
     plain = copy.deepcopy(objective)
-    history = fit(objective, Schedule(epochs=2, batch_size=4, optimizer="sgd", rate=0.01), silent)
+    history = fit(
+        objective, Schedule(epochs=2, batch_size=4, optimizer="sgd", rate=0.01), Workbench(CPU, Passes(pixels_per_pass))
+    )
     sgd = torch.optim.SGD(plain.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
-    for start in (0, 4, 0, 4):
+    for index in (0, 1, 0, 1):
         sgd.zero_grad()
-        plain.losses(plain.examples()[start : start + 4])["square"].backward()
+        plain.losses(plain.batch(0, index))["square"].backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 10)
         sgd.step()
     torch.testing.assert_close(objective.parameters(), plain.parameters())
@@ -53,7 +55,7 @@ def test_the_rate_rises_holds_and_falls():
 
 
 def test_a_non_finite_loss_stops_before_it_reaches_the_weights():
-    objective = Regression(torch.stack([torch.ones(3, 5, 5), torch.full((3, 5, 5), torch.nan)]))
+    objective = Regression(torch.stack([torch.ones(3, 5, 5), torch.full((3, 5, 5), torch.nan)]), 1)
     with pytest.raises(DivergedError, match="square loss is nan at step 2"):
-        fit(objective, Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=0.01), silent)
+        fit(objective, Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=0.01), bench())
     assert objective.network.weight.isfinite().all()

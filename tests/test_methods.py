@@ -77,7 +77,7 @@ def test_mosaic_boxes_stay_on_their_objects(seed, x, y):
     boxes = torch.tensor([box], dtype=torch.float32)
     nodes = Instances(boxes, torch.ones(1, 2), torch.ones(1, 3))
     example = Example(block_on_black(box), Target(boxes, torch.tensor([2]), boxes[:0]), nodes)
-    [mosaic] = Mosaic((0.65, 1.3), around_objects=1.0).draw([example])
+    [mosaic] = Mosaic((0.65, 1.3), around_objects=1.0).draw([example], 1)
     unexplained = mosaic.image[0] > 0.9
     assert len(mosaic.target.boxes) > 0 and (mosaic.target.labels == 2).all()
     for x1, y1, x2, y2 in torch.cat([mosaic.target.boxes, mosaic.instances.regions]).round().int().tolist():

@@ -8,6 +8,7 @@ from torch import nn
 from torchvision.ops import batched_nms, nms, roi_align
 
 from edge_sfda.ops.norm_folding import fold_norms
+from edge_sfda.ops.pyramid import Pyramid
 from edge_sfda.ops.roi_align import gather_pool, pool_and_project, pooling_matrix
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from helpers import random_boxes
@@ -15,27 +16,34 @@ from helpers import random_boxes
 seeds, sides = st.integers(0, 10_000), st.integers(1, 9)
 
 
-@given(seeds, sides, sides, st.sampled_from([(1, 0), (3, 2), (150, 90)]))
-def test_pooling_in_either_order_has_torchvisions_values_and_gradients(seed, height, width, counts):
+@given(seeds, sides, sides, st.sampled_from([(1, 0), (3, 2), (150, 90)]), st.booleans())
+def test_pooling_in_either_order_has_torchvisions_values_and_gradients(seed, height, width, counts, sparse):
     maps = torch.randn(2, 128, height, width, requires_grad=True)
     weight = (torch.randn(128 * 49, 5) / 80).requires_grad_()
     boxes = [random_boxes(count, (width, height), seed + count) for count in counts]
     expected = roi_align(maps, boxes, 7, 1.0, 2).flatten(1) @ weight
-    ours = pool_and_project(maps.flatten(2).mT, [pooling_matrix(own, (height, width)) for own in boxes], weight)
+    ours = pool_and_project(maps.flatten(2).mT, [pooling_matrix(own, (height, width)) for own in boxes], weight, sparse)
     push = torch.randn_like(expected)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result, (maps, weight), push) for result in (ours, expected)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
-@given(seeds, sides, sides)
-def test_gathering_pools_each_box_from_its_own_level(seed, height, width):
-    maps, scales = [torch.randn(1, 3, 2 * height, 2 * width), torch.randn(1, 3, height, width)], [1 / 4, 1 / 8]
-    boxes, levels = random_boxes(10, (8 * width, 8 * height), seed), torch.arange(10) % 2
-    expected = [
-        roi_align(maps[level], [box[None]], 7, scales[level], 2) for box, level in zip(boxes, levels, strict=True)
-    ]
-    torch.testing.assert_close(gather_pool(maps, scales, boxes, levels), torch.cat(expected), atol=1e-4, rtol=1e-4)
+@given(seeds, sides, sides, st.booleans())
+def test_gathering_pools_each_box_from_its_own_image_and_level(seed, height, width, static):
+    maps = [torch.randn(2, 3, zoom * height, zoom * width, requires_grad=True) for zoom in (2, 1)]
+    images, levels = torch.arange(10) // 5, torch.arange(10) % 2
+    boxes = random_boxes(10, (2 * width, 2 * height), seed) / (1 + levels[:, None])
+    expected = torch.cat(
+        [
+            roi_align(maps[level][image, None], [box[None]], 7, 1.0, 2)
+            for box, image, level in zip(boxes, images, levels, strict=True)
+        ]
+    )
+    ours, push = gather_pool(Pyramid.of(maps), boxes, images, levels, static), torch.randn_like(expected)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(result, maps, push) for result in (ours, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 @given(seeds, st.integers(1, 60))

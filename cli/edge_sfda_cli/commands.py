@@ -36,6 +36,10 @@ def adapt(
     images: o.Images,
     recipe: Annotated[str, Option(metavar="default|paper|mean-teacher", help="How to adapt.")] = "default",
     epochs: o.Epochs = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most memory to use, such as 1.5GB. Default: 75% of what is free.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")] = False,
     runs: o.Runs = o.DEFAULT_RUNS,
     arch: o.Arch = None,
     classes: o.Classes = None,
@@ -54,6 +58,8 @@ def adapt(
             runs=runs,
             recipe=recipe,
             epochs=epochs,
+            memory_budget=memory_budget,
+            resume=resume,
             options=options,
             device=device,
             seed=seed,

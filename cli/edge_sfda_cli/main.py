@@ -39,7 +39,10 @@ def run(arguments: list[str]) -> int:
         error = _explain(cause)
         print(f"Error: {error}", file=sys.stderr)
         if as_json:
-            print(json.dumps({"ok": False, "exit_code": error.exit_code, "error": str(error)}))
+            answer = {"ok": False, "exit_code": error.exit_code, "error": str(error)}
+            if isinstance(error, DoesNotFitError) and error.smallest_budget_bytes:
+                answer["smallest_budget_bytes"] = error.smallest_budget_bytes
+            print(json.dumps(answer))
         return error.exit_code
     if not isinstance(report, Report):  # --help or --version, which have printed their answer
         report = Report({}, "")
@@ -62,7 +65,7 @@ def _explain(cause: BaseException) -> EdgeSfdaError:
     if isinstance(cause, UsageError):
         return InputError(f"{cause.format_message()} See --help.")  # type: ignore[attr-defined]
     if isinstance(cause, MemoryError) or any(sign in str(cause) for sign in OUT_OF_MEMORY_SIGNS):
-        return DoesNotFitError(f"Out of memory. Free some, or lower --min-size. {cause}")
+        return DoesNotFitError(f"Out of memory. Free some, raise any --memory-budget, or lower --min-size. {cause}")
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
         return DoesNotFitError(f"The disk is full: {cause}")
     if isinstance(cause, OSError) and cause.filename:

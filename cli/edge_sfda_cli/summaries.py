@@ -34,7 +34,8 @@ def of_run(run: Run) -> Report:
         f"Verdict: {record.verdict}",
         *(f"  {reason}" for reason in record.reasons),
         f"Trained on {record.images_trained} images from {record.frames} frames in "
-        f"{timedelta(seconds=round(record.seconds))}. Peak memory: {memory}.",
+        f"{timedelta(seconds=round(record.seconds))}. Peak memory: {memory}. "
+        f"Written: {record.bytes_written / 1e6:.0f} MB.",
         *_skipped(record.skipped_files),
         f"Model: {run.model}",
         f"Next:  {_command('export', run.folder.parent)}",

@@ -1,59 +1,81 @@
 """Putting candidates before the gate, and saying in plain words which one won."""
 
-from dataclasses import asdict, dataclass
+import hashlib
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import torch
-
 from edge_sfda.adaptation import gate
+from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT
 from edge_sfda.adaptation.job import Outcome
 from edge_sfda.adaptation.loop import History
+from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.data.batching import batched
 from edge_sfda.data.frames import FrameFolder
 from edge_sfda.detectors.checkpoint import first_non_finite
 from edge_sfda.detectors.model import Model
 from edge_sfda.errors import InputError
-from edge_sfda.methods.views import input_images, look
-from edge_sfda.progress import Progress, tracked
+from edge_sfda.methods.views import look, stored_images
+from edge_sfda.structures import Detections
+
+JUDGED_TOGETHER = 8  # frames
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Entry:
     name: str
-    judgement: gate.Judgement
+    model: Model
+    self_trained: bool = False
+    sightings: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
+    judgement: gate.Judgement = field(default_factory=lambda: gate.Judgement(-1.0, [], 0.0, 0.0))
 
 
 class Contest:
-    """Holds the best model so far. That is the source, until the gate accepts another."""
+    """Holds the best model so far. That is the source, until the gate accepts another.
 
-    def __init__(
-        self, source: Model, frames: FrameFolder, held_out: list[Path], device: torch.device, progress: Progress
-    ) -> None:
-        self.device, self.progress = device, progress
-        detector = source.detector(device)
-        # Decoded once, so that every model sees the same pixels even if the camera overwrites the files.
-        self.images = [image for _, image in input_images(detector, frames, held_out)]
-        if not self.images:
-            raise InputError(f"The frames in {frames.folder} have vanished.")
-        del detector
-        self.baseline = self._survey("the source model", source)
-        self.best, self.entries = source, list[_Entry]()
-        self.winner: _Entry | None = None
+    Frames are read anew for each round, so that they take no memory during training. If the camera has
+    overwritten some, every model looks at the new ones: all are always judged on the same pixels.
+    """
+
+    def __init__(self, source: Model, frames: FrameFolder, held_out: list[Path], bench: Workbench) -> None:
+        self.frames, self.held_out, self.bench = frames, held_out, bench
+        self.source, self.entries = _Entry("the source model", source), list[_Entry]()
+        self.baseline: gate.Survey = []
+
+    @property
+    def winner(self) -> _Entry | None:
+        accepted = [entry for entry in self.entries if not entry.judgement.objections]
+        return max(accepted, key=lambda entry: entry.judgement.gain, default=None)
+
+    @property
+    def best(self) -> Model:
+        return (self.winner or self.source).model
 
     @property
     def anything_found(self) -> bool:
         return self.winner is not None or gate.boxes_per_frame(self.baseline) > 0
 
-    def enter(self, name: str, model: Model, self_trained: bool = False) -> None:
-        if key := first_non_finite(model.weights):
-            judgement = gate.Judgement(-1.0, [f"its {key} is not finite"], 0.0, 0.0)
-        else:
-            judgement = gate.judge(self._survey(name, model), self.baseline, model.spec.classes, self_trained)
-        self.entries.append(_Entry(name, judgement))
-        if not judgement.objections and (self.winner is None or judgement.gain > self.winner.judgement.gain):
-            self.best, self.winner = model, self.entries[-1]
+    def enter(self, candidates: dict[str, Model], self_trained: bool = False) -> None:
+        self.entries += [_Entry(name, model, self_trained) for name, model in candidates.items()]
+        sound = []
+        for entry in self.entries:
+            if key := first_non_finite(entry.model.weights):
+                entry.judgement = gate.Judgement(-1.0, [f"its {key} is not finite"], 0.0, 0.0)
+            else:
+                sound.append(entry)
+        seen = self._survey([self.source, *sound], "the self-trained model" if self_trained else "starting points")
+        if len(seen) < FEWEST_HELD_OUT:  # too many have vanished, so only the earlier judgements stand
+            if not self.baseline:
+                raise InputError(f"The frames in {self.frames.folder} have vanished.")
+            for entry in self.entries[-len(candidates) :]:
+                entry.judgement = gate.Judgement(-1.0, ["the frames to judge it by have vanished"], 0.0, 0.0)
+            return
+        self.baseline = [self.source.sightings[frame] for frame in seen]
+        for entry in sound:
+            survey = [entry.sightings[frame] for frame in seen]
+            entry.judgement = gate.judge(survey, self.baseline, entry.model.spec.classes, entry.self_trained)
 
     def outcome(self, history: History, remarks: list[str]) -> Outcome:
-        count = len(self.images)
+        count = len(self.baseline)
         if self.winner:
             won = self.winner.judgement
             reasons = [
@@ -72,7 +94,19 @@ class Contest:
         findings = {"held_out_frames": count, "candidates": candidates}
         return Outcome(self.best, "adapted" if self.winner else "kept-source", reasons + remarks, history, findings)
 
-    def _survey(self, name: str, model: Model) -> gate.Survey:
-        detector = model.detector(self.device)
-        views = tracked(gate.VIEWS, len(gate.VIEWS), f"Judging {name}", self.progress)
-        return list(zip(*([found for found, _ in look(detector, self.images, view)] for view in views), strict=True))
+    def _survey(self, entries: list[_Entry], subject: str) -> list[bytes]:
+        """Show each model the frames that it has not seen. Returns the hashes of the frames as they are now."""
+        bench, seen = self.bench, dict[bytes, None]()
+        detectors = [entry.model.detector(bench.device) for entry in entries]
+        bench.progress(f"Judging {subject}", 0, len(self.held_out))
+        for group in batched(stored_images(detectors[0], self.frames, self.held_out), JUDGED_TOGETHER):
+            images = {hashlib.sha256(image.numpy().tobytes()).digest(): image.to(bench.device) for _, image in group}
+            for entry, detector in zip(entries, detectors, strict=True):
+                new = {frame: image for frame, image in images.items() if frame not in entry.sightings}
+                views = [
+                    [found for found, _ in look(detector, new.values(), view, bench.passes)] for view in gate.VIEWS
+                ]
+                entry.sightings |= zip(new, zip(*views, strict=True), strict=True)
+            seen |= dict.fromkeys(images)
+            bench.progress(f"Judging {subject}", len(seen), len(self.held_out))
+        return list(seen)

@@ -2,16 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from edge_sfda.data.batching import batched, passes
+from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.errors import DivergedError, InputError
-from edge_sfda.progress import Progress
 from edge_sfda.structures import Example
 
 MOMENTUM = 0.9
@@ -30,7 +28,6 @@ class Schedule:
     weight_decay: float = 1e-4
     warm_up: float = 0.0  # share of the run over which the rate rises from zero
     cool_down: float = 0.0  # share of the run over which it falls to zero
-    room: int = 1  # times the usual pixels in one pass; live norms need several images at once
     clip: float = 10.0  # on the gradient's norm
 
     def __post_init__(self) -> None:
@@ -54,8 +51,8 @@ class Objective(Protocol):
 
     def parameters(self) -> list[nn.Parameter]: ...
 
-    def examples(self) -> Iterable[Example]:
-        """One epoch, in a new order."""
+    def batch(self, epoch: int, index: int) -> list[Example]:
+        """Asked for in order. It is empty if all its frames were unreadable."""
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]: ...
 
@@ -66,46 +63,75 @@ class Objective(Protocol):
 
 @dataclass
 class History:
+    steps: int = 0
     images_trained: int = 0
     epoch_losses: list[dict[str, float]] = field(default_factory=list)
 
+    def add_step(self, epoch: int, images: int, losses: dict[str, float]) -> None:
+        self.steps += 1
+        self.images_trained += images
+        if epoch == len(self.epoch_losses):
+            self.epoch_losses.append({})
+        for name, value in losses.items():
+            self.epoch_losses[epoch][name] = self.epoch_losses[epoch].get(name, 0.0) + value
 
-def fit(objective: Objective, schedule: Schedule, progress: Progress) -> History:
-    parameters = objective.parameters()
+
+def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
+    """It can be stopped before any pass. The checkpoint then holds the state from the start of that step."""
+    parameters, checkpoint = objective.parameters(), bench.checkpoint
     optimizer = _optimizer(parameters, schedule)
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
     steps = schedule.steps(objective.examples_per_epoch)
-    history, step = History(), 0
+    steps_per_epoch = steps // schedule.epochs
+    history, dice = History(), torch.get_rng_state()
 
-    progress("Training", 0, steps)
-    for _ in range(schedule.epochs):
+    checkpoint.keep_tensors("student", parameters)
+    if saved := checkpoint.read("loop"):
+        optimizer.load_state_dict(saved["optimizer"])
+        scaler.load_state_dict(saved["scaler"])
+        history, dice = History(**saved["history"]), saved["dice"].clone()
+        torch.set_rng_state(dice)
+    checkpoint.track(
+        "loop",
+        lambda: {
+            "optimizer": optimizer.state_dict(),
+            "scaler": scaler.state_dict(),
+            "history": asdict(history),
+            "dice": dice,
+        },
+    )
+
+    bench.progress("Training", 0, steps - history.steps)
+    first_step = history.steps
+    for step in range(first_step + 1, steps + 1):
+        epoch, index = divmod(step - 1, steps_per_epoch)
         totals: Counter[str] = Counter()
-        first_step = step
-        for batch in batched(objective.examples(), schedule.batch_size):
-            step += 1
+        if batch := objective.batch(epoch, index):
+            for part in bench.passes(batch, lambda example: example.image):
+                totals.update(_add_gradients(objective.losses(part), len(part) / len(batch), scaler, step))
             for group in optimizer.param_groups:
                 group["lr"] = group["factor"] * schedule.rate_at(step, steps)
-            for part in passes(batch, lambda example: example.image, schedule.room):
-                losses = objective.losses(part)
-                shares = torch.stack(list(losses.values())) * (len(part) / len(batch))
-                scaler.scale(shares.sum()).backward()
-                values = dict(zip(losses, shares.tolist(), strict=True))
-                _require_finite(values, step)
-                totals.update(values)
-
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(parameters, schedule.clip, foreach=True)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
             objective.after_step()
-
-            history.images_trained += len(batch)
-            progress("Training", step, steps)
-        objective.after_epoch()
-        history.epoch_losses.append({name: total / (step - first_step) for name, total in totals.items()})
-    progress("Training", steps, steps)  # skipped frames shorten an epoch
+        if index == steps_per_epoch - 1:
+            objective.after_epoch()
+        history.add_step(epoch, len(batch), {name: total / steps_per_epoch for name, total in totals.items()})
+        batch, dice = [], torch.get_rng_state()
+        bench.progress("Training", step - first_step, steps - first_step)
+    checkpoint.drop("student", "loop")
     return history
+
+
+def _add_gradients(losses: dict[str, Tensor], share: float, scaler: torch.GradScaler, step: int) -> dict[str, float]:
+    shares = torch.stack(list(losses.values())) * share
+    scaler.scale(shares.sum()).backward()
+    values = dict(zip(losses, shares.tolist(), strict=True))
+    _require_finite(values, step)
+    return values
 
 
 def _optimizer(parameters: list[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:

@@ -1,53 +1,57 @@
 """Self-training: a teacher labels the plain frames, and a student learns from disturbed ones."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from edge_sfda.adaptation.loop import History, fit
+from edge_sfda.adaptation.parking import Parking
 from edge_sfda.adaptation.recipes import Recipe
-from edge_sfda.data.batching import batched
+from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.data.deck import Deck
 from edge_sfda.data.frames import FrameFolder
-from edge_sfda.data.photometric import light_view, masked_view, strong_view, to_float
+from edge_sfda.data.photometric import light_view, masked_view, strong_view
 from edge_sfda.detectors.model import Model
 from edge_sfda.methods.pseudo_labels import PseudoLabeller
 from edge_sfda.methods.relation_graph import RelationGraph
 from edge_sfda.methods.views import input_images
 from edge_sfda.methods.weight_average import WeightAverage
-from edge_sfda.progress import Progress
 from edge_sfda.structures import Example, Instances, size_of
 
-LABEL_AHEAD = 32  # frames
 DISTURBANCES = {"strong": strong_view, "masked": masked_view, "light": light_view}
 
 
 class MeanTeacher:
-    def __init__(
-        self, start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, device: torch.device
-    ) -> None:
+    """Only a gate needs the start afterwards. Without one, the teacher takes over its tensors and leaves it empty."""
+
+    def __init__(self, start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, bench: Workbench) -> None:
         self.frames, self.paths, self.recipe = frames, paths, recipe
-        self.examples_per_epoch, self.epoch = len(paths), 0
-        self.teacher = start.detector(device).requires_grad_(False)
-        self.student = start.detector(device)
-        self.student.freeze(recipe.frozen)
-        self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(device) if recipe.graph else None
-        self.labeller = PseudoLabeller(
-            self.teacher, recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
-        )
+        self.examples_per_epoch = len(paths)
+        self.teacher = start.detector(bench.device)
+        self.student = self.teacher.trainable_copy(recipe.frozen, bench.recompute)
+        if recipe.gating:
+            self.teacher = self.teacher.trainable_copy(recipe.frozen).requires_grad_(False)
+        else:
+            start.weights.clear()
+        self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(bench.device) if recipe.graph else None
+        labelling = recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
+        self.labeller = PseudoLabeller(self.teacher, labelling, bench.passes)
         self.average = WeightAverage(self.teacher, self.student)
+        always_needed = set(self.teacher.classifier.parameters())  # by the graph
+        idle = [tensor for tensor in self.average.teacher_tensors if tensor not in always_needed]
+        self.parking = Parking(idle, bench.teacher_file, bench.count_written)
+        self.deck = Deck(len(paths), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic)
 
     def parameters(self) -> list[nn.Parameter]:
         everything = [*self.student.parameters(), *(self.graph.parameters() if self.graph else ())]
         return [parameter for parameter in everything if parameter.requires_grad]
 
-    def examples(self) -> Iterator[Example]:
-        order = [self.paths[index] for index in torch.randperm(len(self.paths)).tolist()]
-        for group in batched(input_images(self.teacher, self.frames, order), LABEL_AHEAD):
-            group.sort(key=lambda pair: size_of(pair[1]))  # so that frames of one size can share a pass
-            yield from self._disturbed(self.labeller.label(dict(group), self.epoch))
+    def batch(self, epoch: int, index: int) -> list[Example]:
+        batch = self.deck.batch(epoch, index)
+        for place, example in enumerate(batch):  # in place, so that each plain image is freed in turn
+            batch[place] = replace(example, image=DISTURBANCES[self.recipe.disturbance](example.image))
+        return batch
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]:
         nodes = [each.instances for each in batch if each.instances is not None]
@@ -58,7 +62,7 @@ class MeanTeacher:
             [each.regions for each in nodes],
         )
         if self.graph and len(student_view):
-            classifiers = self.student.classify, self.teacher.classify
+            classifiers = self.student.classifier, self.teacher.classifier
             losses |= self.graph.losses(student_view, Instances.join(nodes), [len(each) for each in nodes], classifiers)
         return losses
 
@@ -66,18 +70,30 @@ class MeanTeacher:
         self.average.update(self.recipe.averaging.per_run ** (1 / self.recipe.schedule.steps(self.examples_per_epoch)))
 
     def after_epoch(self) -> None:
-        self.average.update(self.recipe.averaging.per_epoch)
-        self.epoch += 1
+        with self.parking.borrowed(to_change=True):
+            self.average.update(self.recipe.averaging.per_epoch)
 
-    def _disturbed(self, labelled: list[Example]) -> Iterator[Example]:
-        plain = (replace(example, image=to_float(example.image)) for example in labelled)
-        for example in self.recipe.mosaic.draw(labelled) if self.recipe.mosaic else plain:
-            yield replace(example, image=DISTURBANCES[self.recipe.disturbance](example.image))
+    def _labelled(self, numbers: list[int], epoch: int) -> list[Example]:
+        number_of = {self.paths[number]: number for number in numbers}
+        images = sorted(input_images(self.teacher, self.frames, number_of), key=lambda pair: size_of(pair[1]))
+        with self.parking.borrowed():
+            return self.labeller.label({number_of[path]: image for path, image in images}, epoch)
 
 
 def self_train(
-    start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, device: torch.device, progress: Progress
+    start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, bench: Workbench
 ) -> tuple[Model, History]:
-    objective = MeanTeacher(start, frames, paths, recipe, device)
-    history = fit(objective, recipe.schedule, progress)
-    return replace(start, weights=objective.teacher.weights()), history
+    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, bench), bench.checkpoint
+    checkpoint.keep_tensors("teacher", objective.average.teacher_tensors)
+    if finished := checkpoint.read("history"):
+        history = History(**finished)
+    else:
+        if labels := checkpoint.read("labels"):
+            objective.labeller.restore(labels["opinions"])
+            objective.deck.restore(labels["deck"], bench.device)
+        checkpoint.track("labels", lambda: {"opinions": objective.labeller.state(), "deck": objective.deck.state()})
+        with objective.parking.parked():
+            history = fit(objective, recipe.schedule, bench)
+        checkpoint.drop("labels")
+        checkpoint.track("history", lambda: asdict(history))
+    return start.changed(objective.teacher.weights()), history

@@ -8,7 +8,7 @@ from edge_sfda.data.mosaic import Mosaic
 from edge_sfda.detectors.protocol import Part, Sampling
 from edge_sfda.errors import InputError
 from edge_sfda.methods.pseudo_labels import Labelling
-from edge_sfda.methods.relation_graph import GraphWeights
+from edge_sfda.methods.relation_graph import GraphSettings
 from edge_sfda.methods.views import PLAIN, View
 from edge_sfda.methods.weight_average import Averaging
 
@@ -26,31 +26,37 @@ class Gating:
 class Recipe:
     schedule: Schedule
     sampling: Sampling
-    frozen: Part
+    frozen: tuple[Part, ...]
     labelling: Labelling
     averaging: Averaging
     mosaic: Mosaic | None
     disturbance: Disturbance
-    graph: GraphWeights | None
+    graph: GraphSettings | None
     gating: Gating | None
+    batches_ahead: int = 4  # that the teacher labels at once; a mosaic mixes their frames
+
+    @property
+    def compact(self) -> bool:
+        """Heads that never change can be held in half precision."""
+        return "heads" in self.frozen
 
 
 PAPER = Recipe(
     schedule=Schedule(epochs=10, batch_size=1, optimizer="sgd", rate=1e-3),
     sampling=Sampling(regions=512),
-    frozen="stem",
+    frozen=("stem",),
     labelling=Labelling(threshold=0.9, unsure_above=0.9, regions=300, nodes=300),
     averaging=Averaging(per_epoch=0.9),
     mosaic=None,
     disturbance="strong",
-    graph=GraphWeights(distillation=1.0, contrast=0.5),
+    graph=GraphSettings(distillation=1.0, contrast=0.5),
     gating=None,
 )
 
 DEFAULT = Recipe(
     schedule=Schedule(epochs=6, batch_size=8, optimizer="adamw", rate=3e-4, warm_up=0.1, cool_down=0.3),
     sampling=Sampling(regions=48, candidates=100),
-    frozen="heads",
+    frozen=("heads",),
     labelling=Labelling(
         threshold=0.45,
         unsure_above=0.25,
@@ -72,7 +78,7 @@ DEFAULT = Recipe(
     averaging=Averaging(per_run=0.1),
     mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
-    graph=GraphWeights(distillation=0.05, contrast=0.01),
+    graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
     gating=Gating(norm_depths=(4, 9, None), pull_back=0.25, most_frames=1000),
 )
 

@@ -1,13 +1,11 @@
 """Learning from true labels."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
-from edge_sfda.data.batching import batched
+from edge_sfda.data.deck import Deck
 from edge_sfda.data.geometry import stored_image
 from edge_sfda.data.labels import LabelledFrame, Labels, stream_labelled
 from edge_sfda.data.mosaic import Mosaic
@@ -21,19 +19,17 @@ SAMPLING = Sampling(regions=48, candidates=150)
 
 
 class Supervised:
-    def __init__(self, detector: Detector, labels: Labels) -> None:
+    def __init__(self, detector: Detector, labels: Labels, batch_size: int) -> None:
         self.detector, self.frames = detector.train(), labels.frames
         self.class_of = labels.class_of_category(detector.spec.classes)
         self.examples_per_epoch = len(self.frames)
+        self.deck = Deck(len(self.frames), batch_size, MIXED_TOGETHER // batch_size, self._examples, MOSAIC)
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.detector.parameters() if parameter.requires_grad]
 
-    def examples(self) -> Iterator[Example]:
-        order = [self.frames[index] for index in torch.randperm(len(self.frames)).tolist()]
-        for group in batched((self._example(*pair) for pair in stream_labelled(order)), MIXED_TOGETHER):
-            for mosaic in MOSAIC.draw(group):
-                yield replace(mosaic, image=light_view(mosaic.image))
+    def batch(self, epoch: int, index: int) -> list[Example]:
+        return [replace(mosaic, image=light_view(mosaic.image)) for mosaic in self.deck.batch(epoch, index)]
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]:
         targets = [each.target for each in batch]
@@ -45,6 +41,9 @@ class Supervised:
 
     def after_epoch(self) -> None:
         """There is no teacher to update."""
+
+    def _examples(self, numbers: list[int], _epoch: int) -> list[Example]:
+        return [self._example(*pair) for pair in stream_labelled([self.frames[number] for number in numbers])]
 
     def _example(self, frame: LabelledFrame, pixels: Tensor) -> Example:
         size = self.detector.input_size(size_of(pixels))

@@ -4,9 +4,11 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from edge_sfda.adaptation.job import Outcome, Run, run_job
+from edge_sfda.adaptation.job import Outcome, Run, open_job
 from edge_sfda.adaptation.loop import Schedule, fit
 from edge_sfda.adaptation.supervised import Supervised
+from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
 from edge_sfda.data.coco import read_coco
 from edge_sfda.data.frames import FrameFolder
 from edge_sfda.data.labels import Labels
@@ -20,7 +22,8 @@ log = logging.getLogger(__name__)
 
 SMALLEST_ARCH = "fasterrcnn_mobilenet_v3_large_320_fpn"
 FINE_TUNING = Schedule(epochs=10, batch_size=4, optimizer="adamw", rate=1e-4, warm_up=0.1, cool_down=0.6)
-FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True, room=4)
+FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True)
+LIVE_NORM_ROOM = 4  # times the usual pixels in one pass, because live norms need several images at once
 
 
 def train(
@@ -41,27 +44,18 @@ def train(
     truth = read_coco(Path(labels), Path(images))
     frames = FrameFolder(Path(images), [frame.path for frame in truth.frames])
     hardware = select_device(device)
+    settings = {"schedule": asdict(schedule)}
 
-    def work() -> Outcome:
+    with open_job("train", settings, frames, {"model": model, "labels": labels}, Path(runs), hardware, seed) as job:
+        job.begin()
         start = _fitted_to(truth, load_model(model, options)) if model else _untrained(truth, options)
         # A trained model keeps its norms and stem: a few small batches would only disturb them.
-        detector = start.detector(hardware, live_norms=not model)
-        if model:
-            detector.freeze("stem")
-        history = fit(Supervised(detector, truth), schedule, progress)
+        detector = start.detector(hardware, live_norms=not model).trainable_copy(("stem",) if model else ())
+        passes = Passes(PIXELS_PER_PASS[hardware.type] * (1 if model else LIVE_NORM_ROOM))
+        bench = Workbench(hardware, passes, progress=progress)
+        history = fit(Supervised(detector, truth, schedule.batch_size), schedule, bench)
         reasons = ["Trained from labels. Score it on other frames with `edge-sfda eval`."]
-        return Outcome(Model(start.spec, detector.weights()), "ungated", reasons, history)
-
-    return run_job(
-        "train",
-        work,
-        {"schedule": asdict(schedule)},
-        frames,
-        {"model": model, "labels": labels},
-        Path(runs),
-        hardware,
-        seed,
-    )
+        return job.finish(Outcome(Model(start.spec, detector.weights()), "ungated", reasons, history))
 
 
 def _untrained(labels: Labels, options: ModelOptions) -> Model:

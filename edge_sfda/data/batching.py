@@ -1,6 +1,7 @@
 """Cutting streams into batches, and batches into passes that fit in memory."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TypeVar
 
@@ -20,7 +21,14 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def passes(items: Iterable[T], image_of: Callable[[T], Tensor], room: int = 1) -> Iterator[list[T]]:
-    """Runs of items, in order, whose images share a size: padding would change what a network sees."""
-    for ((height, width), device), run in groupby(items, lambda item: (size_of(image_of(item)), image_of(item).device)):
-        yield from batched(run, max(1, room * PIXELS_PER_PASS[device.type] // (height * width)))
+@dataclass(frozen=True)
+class Passes:
+    pixels: int  # at most, unless one image has more
+    before_each: Callable[[], None] = lambda: None  # where a job may be stopped
+
+    def __call__(self, items: Iterable[T], image_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
+        """Runs of items, in order, whose images share a size: padding would change what a network sees."""
+        for (height, width), run in groupby(items, lambda item: size_of(image_of(item))):
+            for part in batched(run, max(1, self.pixels // (height * width))):
+                self.before_each()
+                yield part

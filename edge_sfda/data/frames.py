@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from edge_sfda.errors import InputError
 from edge_sfda.files import is_own_folder
+from edge_sfda.structures import Size
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+READ_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 DECODE_AHEAD = 4
+STRIP_ROWS = 256
 
 
 class UnreadableFrameError(InputError):
@@ -39,12 +43,31 @@ def read_frame(path: Path) -> Tensor:
             if np.dtype(ImageMode.getmode(picture.mode).typestr).itemsize > 1:
                 # Converting would clip them to white.
                 raise UnreadableFrameError(path, "frames deeper than 8 bits are not supported")
-            pixels = np.array(ImageOps.exif_transpose(picture).convert("RGB"))
+            ImageOps.exif_transpose(picture, in_place=True)
+            pixels = _rgb_pixels(picture)
     except UnidentifiedImageError as error:
         raise UnreadableFrameError(path, "it is empty or not an image") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except READ_ERRORS as error:
         raise UnreadableFrameError(path, getattr(error, "strerror", None) or str(error)) from error
     return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def _rgb_pixels(picture: Image.Image) -> np.ndarray:
+    """In strips, because converting a whole 4K picture holds three more copies of it."""
+    pixels = np.empty((picture.height, picture.width, 3), np.uint8)
+    for top in range(0, picture.height, STRIP_ROWS):
+        strip = picture.crop((0, top, picture.width, min(top + STRIP_ROWS, picture.height)))
+        pixels[top : top + STRIP_ROWS] = np.asarray(strip.convert("RGB"))
+    return pixels
+
+
+def frame_sizes(paths: Iterable[Path]) -> Counter[Size]:
+    """From the headers alone, before any EXIF rotation. A bad file is reported when it is decoded."""
+    sizes: Counter[Size] = Counter()
+    for path in paths:
+        with suppress(*READ_ERRORS), Image.open(path) as picture:
+            sizes[picture.height, picture.width] += 1
+    return sizes
 
 
 def read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

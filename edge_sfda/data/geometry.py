@@ -17,7 +17,10 @@ def stored_image(frame: Tensor, size: Size) -> Tensor:
 
     Rounding a resized frame to bytes adds noise, which cost a model 10 mAP50 on smooth thermal frames.
     """
-    return frame if size == size_of(frame) else resize(frame.float(), size).half()
+    if size == size_of(frame):
+        return frame
+    # One channel at a time: a whole 4K frame in float32 takes 100 MB.
+    return torch.stack([resize(channel[None].float(), size)[0].half() for channel in frame], 2).permute(2, 0, 1)
 
 
 def mirror_boxes(boxes: Tensor, width: int) -> Tensor:

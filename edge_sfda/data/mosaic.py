@@ -20,6 +20,7 @@ EMPTY_FRAME_WEIGHT = 0.3  # a frame with an object has this plus the rarity of i
 LARGEST_RARITY = 3.0
 KEPT_IF_VISIBLE, IGNORED_IF_VISIBLE, NODE_IF_VISIBLE = 0.6, 0.1, 0.8  # shares of a box's area
 NODES_PER_CROP = 4
+MOST_NODES = 4 * NODES_PER_CROP
 LARGE_OBJECT = 0.4  # of the image's side; quarters would cut it, so its image gets the whole canvas
 SMALLEST_SIDE = 2  # pixels
 
@@ -29,12 +30,11 @@ class Mosaic:
     zoom: tuple[float, float]
     around_objects: float  # share of the crops
 
-    def draw(self, examples: list[Example]) -> Iterator[Example]:
-        """As many mosaics as there are examples."""
+    def draw(self, examples: list[Example], count: int) -> Iterator[Example]:
         counts = torch.cat([example.target.labels for example in examples]).bincount(minlength=1)
         rarity = (counts.max() / counts.clamp(min=1)).sqrt().clamp(max=LARGEST_RARITY)
         interest = [max(rarity[example.target.labels].tolist(), default=0.0) for example in examples]
-        picks = torch.multinomial(EMPTY_FRAME_WEIGHT + torch.tensor(interest), 4 * len(examples), replacement=True)
+        picks = torch.multinomial(EMPTY_FRAME_WEIGHT + torch.tensor(interest), 4 * count, replacement=True)
         for four in picks.view(-1, 4).tolist():
             yield self._compose([examples[pick] for pick in four], rarity)
 

@@ -32,7 +32,9 @@ def read_weights(path: Path, landmark: str) -> Weights:
 
 
 def first_non_finite(weights: Weights) -> str | None:
-    return next((key for key, tensor in weights.items() if not tensor.isfinite().all()), None)
+    # The extremes show any NaN or infinity, without the tensor-sized temporaries of isfinite.
+    floats = ((key, tensor) for key, tensor in weights.items() if tensor.is_floating_point())
+    return next((key for key, tensor in floats if not (tensor.amin().isfinite() and tensor.amax().isfinite())), None)
 
 
 def _unpickle(path: Path) -> object:

@@ -1,9 +1,8 @@
 """A model as users store it: a state dict and its description."""
 
-import io
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from edge_sfda.detectors.checkpoint import Weights, first_non_finite, read_weights
 from edge_sfda.detectors.faster_rcnn.architectures import ARCHITECTURES, LANDMARK
-from edge_sfda.detectors.protocol import Architecture, Detector
+from edge_sfda.detectors.protocol import Architecture, Detector, Footprint
 from edge_sfda.detectors.spec import (
     NO_OPTIONS,
     Description,
@@ -22,7 +21,7 @@ from edge_sfda.detectors.spec import (
     read_description,
 )
 from edge_sfda.errors import DivergedError, InputError
-from edge_sfda.files import replacing, write_json
+from edge_sfda.files import save_tensors, write_json
 from edge_sfda.structures import Detections
 
 log = logging.getLogger(__name__)
@@ -34,10 +33,27 @@ PUBLISHED_PREFIX = "torchvision:"
 class Model:
     spec: ModelSpec
     weights: Weights
+    # A compact model's box head is rounded to half precision. These are the tensors from before, which it saves.
+    unrounded: Weights = field(default_factory=dict)
+
+    @property
+    def footprint(self) -> Footprint:
+        return _architecture(self.spec.arch).footprint
 
     def detector(self, device: torch.device, live_norms: bool = False) -> Detector:
-        """A trainable copy."""
-        return _architecture(self.spec.arch).detector(self.spec, self.weights, live_norms).to(device)
+        return _architecture(self.spec.arch).detector(self.spec, self.weights, device, live_norms, bool(self.unrounded))
+
+    def arranged(self, device: torch.device, compact: bool = False) -> "Model":
+        """The model in the place and layout that its detectors use, so that they all share one set of tensors.
+
+        Ask for `compact` only if the heads will stay frozen.
+        """
+        weights = _architecture(self.spec.arch).detector(self.spec, self.weights, device, False, compact).weights()
+        rounded = [key for key, own in weights.items() if own.dtype in (torch.float16, torch.bfloat16)]
+        return Model(self.spec, weights, {key: self.weights[key] for key in rounded})
+
+    def changed(self, weights: Weights) -> "Model":
+        return replace(self, weights=self.weights | weights)
 
     def stock(self, device: torch.device) -> Callable[[Tensor], Detections]:
         return _architecture(self.spec.arch).stock(self.spec, self.weights, device)
@@ -52,20 +68,23 @@ class Model:
         )
 
     def moved_toward(self, other: "Model", share: float) -> "Model":
-        def blend(key: str, own: Tensor) -> Tensor:
-            return own.float().lerp(other.weights[key].float(), share) if own.is_floating_point() else own
-
-        return Model(self.spec, {key: blend(key, own) for key, own in self.weights.items()})
+        return self.changed(
+            {
+                key: own.lerp(other.weights[key], share)
+                for key, own in self.weights.items()
+                if own.is_floating_point() and not own.is_set_to(other.weights[key])
+            }
+        )
 
     def save(self, path: Path) -> None:
         if key := first_non_finite(self.weights):
             raise DivergedError(f"Training left non-finite values in {key}, so no model was saved.")
-        as_float32 = {key: value.float() if value.is_floating_point() else value for key, value in self.weights.items()}
-        content = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
-        torch.save(as_float32, content)
+        as_float32 = {
+            key: (value.float() if value.is_floating_point() else value).cpu().contiguous()
+            for key, value in (self.weights | self.unrounded).items()
+        }
         write_json(path.with_suffix(".json"), asdict(self.spec))
-        with replacing(path) as draft:
-            draft.write_bytes(content.getbuffer())
+        save_tensors(path, as_float32)
 
 
 def load_model(source: str | Path, options: ModelOptions = NO_OPTIONS) -> Model:

@@ -23,11 +23,22 @@ class Sampling:
     candidates: int | None = None  # that they are sampled from; None keeps the constructor's count
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """The most bytes that tensors other than weights and their gradients take at once, in float32."""
+
+    looking: int  # per pixel, without gradients
+    learning: tuple[int, int]  # per pixel, with the stem frozen and trained
+    recomputing: tuple[int, int]  # the same, when the backbone runs again in the backward pass
+    region: int  # for each one that is pooled
+
+
 class Detector(nn.Module, ABC):
-    """A model arranged for training. It takes float images that are already at its input size."""
+    """A model arranged for speed. It takes float images that are already at its input size."""
 
     spec: ModelSpec
     feature_width: int
+    stock_regions: int  # that the stock model looks at
 
     @property
     def device(self) -> torch.device:
@@ -51,17 +62,22 @@ class Detector(nn.Module, ABC):
     ) -> tuple[dict[str, Tensor], Instances]:
         """Detection losses by name, and this network's view of all the given regions, in order."""
 
+    @property
     @abstractmethod
-    def classify(self, features: Tensor) -> Tensor:
-        """(R, K) class logits of (R, D) instance features."""
+    def classifier(self) -> nn.Module:
+        """From (R, D) instance features to (R, K) class logits."""
 
     @abstractmethod
-    def freeze(self, part: Part) -> None:
-        """Stop training the stem (stride 4 and finer), or the heads (all that follows the feature maps)."""
+    def parameters_of(self, parts: Sequence[Part]) -> list[nn.Parameter]:
+        """The stem is stride 4 and finer. The heads are all that follows the feature maps."""
+
+    @abstractmethod
+    def trainable_copy(self, frozen: Sequence[Part], recompute: bool = False) -> "Detector":
+        """It shares the frozen parts. `recompute` saves memory by running the backbone again in the backward pass."""
 
     @abstractmethod
     def weights(self) -> Weights:
-        """A float32 copy on the CPU, with the keys and shapes of the stock constructor."""
+        """Its own tensors, not copies, under the keys and in the shapes of the stock constructor."""
 
     @abstractmethod
     def static_graph(self, frame_size: Size) -> nn.Module:
@@ -74,6 +90,9 @@ class Architecture(Protocol):
     @property
     def input_sizes(self) -> tuple[int, int]:
         """Its default min_size and max_size."""
+
+    @property
+    def footprint(self) -> Footprint: ...
 
     def fits(self, weights: Weights) -> bool:
         """Whether the weights look like this constructor's, as opposed to its relatives'."""
@@ -91,4 +110,7 @@ class Architecture(Protocol):
     def stock(self, spec: ModelSpec, weights: Weights, device: torch.device) -> Callable[[Tensor], Detections]:
         """Unmodified torchvision inference on one frame: the reference for everything of ours."""
 
-    def detector(self, spec: ModelSpec, weights: Weights, live_norms: bool) -> Detector: ...
+    def detector(
+        self, spec: ModelSpec, weights: Weights, device: torch.device, live_norms: bool, compact: bool
+    ) -> Detector:
+        """It shares those of `weights` that are already in its layout, and none needs a gradient."""

@@ -8,6 +8,10 @@ import psutil
 SAMPLE_SECONDS = 0.01
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 class PeakMemory:
     """Samples resident memory while open. The kernel's own peak would include whatever ran before."""
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.ops.norm_folding import FoldedConv
 
+NORM_PIXELS = 600_000  # in a batch. It shapes the estimate, so it is the same under every memory plan.
+
 
 def reestimate_norms(detector: Detector, batches: Iterable[list[Tensor]], depth: int | None) -> None:
     """Give the first `depth` norms, or all, the statistics of the float images in `batches`."""
@@ -36,6 +38,7 @@ class _RunningEstimate:
         self.count += len(activation)
         self.sums += len(activation) * torch.stack([mean.double(), var.double() + mean.double().square()])
         mean, mean_square = self.sums / self.count
-        layer.norm.running_mean.copy_(mean)
-        layer.norm.running_var.copy_((mean_square - mean.square()).clamp(min=0))
+        # New tensors, because other detectors share the old ones.
+        layer.norm.running_mean = mean.float()
+        layer.norm.running_var = (mean_square - mean.square()).clamp(min=0).float()
         layer.norm.refold()

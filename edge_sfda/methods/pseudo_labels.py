@@ -1,16 +1,15 @@
 """Turning a teacher's detections into training examples."""
 
-from collections import defaultdict, deque
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from edge_sfda.data.batching import Passes
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.methods.views import PLAIN, View, look
 from edge_sfda.methods.voting import vote
-from edge_sfda.structures import Detections, Example, Target
+from edge_sfda.structures import Detections, Example, Instances, State, Target
 
 
 @dataclass(frozen=True)
@@ -25,27 +24,35 @@ class Labelling:
 
 
 class PseudoLabeller:
-    def __init__(self, teacher: Detector, settings: Labelling) -> None:
-        self.teacher, self.settings = teacher, settings
-        # Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
-        self._opinions: dict[Path, deque[Detections]] = defaultdict(lambda: deque(maxlen=settings.votes - 1))
+    def __init__(self, teacher: Detector, settings: Labelling, passes: Passes) -> None:
+        self.teacher, self.settings, self.passes = teacher, settings, passes
+        # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
+        self._opinions: dict[int, list[Detections]] = {}
 
-    def label(self, images: dict[Path, Tensor], epoch: int) -> list[Example]:
+    def label(self, images: dict[int, Tensor], epoch: int) -> list[Example]:
         settings = self.settings
+        opinions = {number: list(self._opinions.get(number, ())) for number in images}
+        nodes: dict[int, Instances] = {}
         newest = settings.first_views - 1 + epoch
         for turn in range(newest if epoch else 0, newest + 1):
             view = settings.views[turn % len(settings.views)]
-            examples = []
-            seen = look(self.teacher, images.values(), view, settings.regions)
-            for (path, image), (found, instances) in zip(images.items(), seen, strict=True):
-                if turn == newest:
-                    target = self._target(vote([*self._opinions.get(path, ()), found]))
-                    examples.append(
-                        Example(image, target, instances[torch.arange(min(len(instances), settings.nodes))])
-                    )
-                if settings.votes > 1:
-                    self._opinions[path].append(found)
-        return examples
+            seen = look(self.teacher, images.values(), view, self.passes, settings.regions)
+            for number, (found, instances) in zip(images, seen, strict=True):
+                opinions[number].append(found)
+                nodes[number] = instances[torch.arange(min(len(instances), settings.nodes))]
+        # Remembered only now, so that a run that is stopped halfway counts no opinion twice.
+        if settings.votes > 1:
+            self._opinions |= {number: own[1 - settings.votes :] for number, own in opinions.items()}
+        return [
+            Example(image, self._target(vote(opinions[number][-settings.votes :])), nodes[number])
+            for number, image in images.items()
+        ]
+
+    def state(self) -> State:
+        return {number: [vars(found) for found in own] for number, own in self._opinions.items()}
+
+    def restore(self, state: State) -> None:
+        self._opinions = {number: [Detections(**found) for found in own] for number, own in state.items()}
 
     def _target(self, found: Detections) -> Target:
         found = found.above(self.settings.unsure_above)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edge_sfda.structures import Instances
+from edge_sfda.structures import Instances, row_shares
 
 HIDDEN_WIDTH = 512
 TEMPERATURE = 0.07
@@ -26,23 +26,25 @@ Classifier = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class GraphWeights:
-    distillation: float
+class GraphSettings:
+    distillation: float  # the weight of that loss
     contrast: float
+    narrowing: int = 1  # divides the width of every inner layer
 
 
 class RelationGraph(nn.Module):
-    def __init__(self, width: int, weights: GraphWeights) -> None:
+    def __init__(self, width: int, settings: GraphSettings) -> None:
         super().__init__()
-        self.loss_weights = weights
-        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
+        self.settings = settings
+        inner, hidden = width // settings.narrowing, HIDDEN_WIDTH // settings.narrowing
+        self.query, self.key = nn.Linear(width, inner), nn.Linear(width, inner)
         self.convolutions = nn.ModuleList()
-        for inputs, outputs in pairwise([width, HIDDEN_WIDTH, HIDDEN_WIDTH, width]):
+        for inputs, outputs in pairwise([width, hidden, hidden, width]):
             layer = nn.Linear(inputs, outputs)
             nn.init.xavier_normal_(layer.weight, gain=0.02)
             nn.init.zeros_(layer.bias)
             self.convolutions.append(layer)
-        self.anchor_head, self.partner_head = _projection_head(width), _projection_head(width)
+        self.anchor_head, self.partner_head = _projection_head(width, inner), _projection_head(width, inner)
 
     def losses(
         self,
@@ -53,7 +55,7 @@ class RelationGraph(nn.Module):
     ) -> dict[str, Tensor]:
         """`classifiers` are the student's and the teacher's."""
         images = torch.repeat_interleave(torch.tensor(nodes_per_image)).to(student.features.device)
-        same_image = images[:, None] == images
+        same_image, shares = images[:, None] == images, row_shares(nodes_per_image).to(images.device)
         student_scores, student_nodes = self(student.features, same_image)
         _, teacher_nodes = self(teacher.features, same_image)
         related = related_pairs(student_scores.detach(), same_image)
@@ -64,8 +66,8 @@ class RelationGraph(nn.Module):
             + distillation(teacher.logits, classifiers[1](teacher_nodes))
         )
         return {
-            "graph_distillation": self.loss_weights.distillation * distilled,
-            "graph_contrast": self.loss_weights.contrast * contrast(anchors, partners, related, same_image),
+            "graph_distillation": self.settings.distillation * (shares @ distilled),
+            "graph_contrast": self.settings.contrast * (shares @ contrast(anchors, partners, related, same_image)),
         }
 
     def forward(self, nodes: Tensor, same_image: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,16 +93,16 @@ def related_pairs(scores: Tensor, same_image: Tensor) -> Tensor:
 
 
 def distillation(target_logits: Tensor, logits: Tensor) -> Tensor:
-    """Mean KL divergence from a fixed target."""
+    """Each node's KL divergence from a fixed target."""
     wanted = target_logits.detach().log_softmax(1)
-    return (wanted.exp() * (wanted - logits.log_softmax(1))).sum(1).mean()
+    return (wanted.exp() * (wanted - logits.log_softmax(1))).sum(1)
 
 
 def contrast(anchors: Tensor, partners: Tensor, related: Tensor, same_image: Tensor) -> Tensor:
     similarity = F.normalize(anchors) @ F.normalize(partners).T / TEMPERATURE
     log_chance = similarity.where(same_image, -torch.inf).log_softmax(1)
-    return -(log_chance.where(related, 0).sum(1) / related.sum(1)).mean()
+    return -log_chance.where(related, 0).sum(1) / related.sum(1)
 
 
-def _projection_head(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+def _projection_head(width: int, inner: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, inner))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from edge_sfda.data.batching import passes
+from edge_sfda.data.batching import Passes
 from edge_sfda.data.frames import FrameFolder
 from edge_sfda.data.geometry import mirror_boxes, resize, stored_image
 from edge_sfda.data.photometric import to_float
@@ -31,14 +31,19 @@ class View:
 PLAIN = View()
 
 
+def stored_images(detector: Detector, frames: FrameFolder, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
+    """Frames at the detector's input size, on the CPU."""
+    return frames.stream(paths, lambda frame: stored_image(frame, detector.input_size(size_of(frame))))
+
+
 def input_images(detector: Detector, frames: FrameFolder, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
-    """Frames as stored images, at the detector's input size and on its device."""
-    for path, image in frames.stream(paths, lambda frame: stored_image(frame, detector.input_size(size_of(frame)))):
+    """The same, on the detector's device."""
+    for path, image in stored_images(detector, frames, paths):
         yield path, image.to(detector.device, non_blocking=True)
 
 
 def look(
-    detector: Detector, images: Iterable[Tensor], view: View, regions: int | None = None
+    detector: Detector, images: Iterable[Tensor], view: View, passes: Passes, regions: int | None = None
 ) -> Iterator[tuple[Detections, Instances]]:
     """What the detector makes of one view of each stored image, in that image's own coordinates."""
     for part in passes(((view.of(image), size_of(image)) for image in images), lambda pair: pair[0]):

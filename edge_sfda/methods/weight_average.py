@@ -18,11 +18,11 @@ class WeightAverage:
     def __init__(self, teacher: nn.Module, student: nn.Module) -> None:
         pairs = zip(teacher.parameters(), student.parameters(), strict=True)
         moving = [(slow, fast) for slow, fast in pairs if fast.requires_grad]
-        self._teacher: list[torch.Tensor] = [slow for slow, _ in moving]
-        self._student: list[torch.Tensor] = [fast for _, fast in moving]
+        self.teacher_tensors: list[torch.Tensor] = [slow for slow, _ in moving]
+        self._student_tensors: list[torch.Tensor] = [fast for _, fast in moving]
 
     @torch.no_grad()
     def update(self, keep: float) -> None:
         """teacher = keep × teacher + (1 - keep) × student"""
         if keep < 1:
-            torch._foreach_lerp_(self._teacher, self._student, 1 - keep)
+            torch._foreach_lerp_(self.teacher_tensors, self._student_tensors, 1 - keep)

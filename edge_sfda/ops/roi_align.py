@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from edge_sfda.ops.pyramid import Pyramid
 from edge_sfda.structures import Size
 
 BINS_PER_SIDE = 7
 SAMPLES_PER_BIN_SIDE = 2
 BINS = BINS_PER_SIDE**2
+TAPS = (2 * SAMPLES_PER_BIN_SIDE) ** 2  # cells that a bin reads
 # Past this many cells the pooling matrix costs more than sampling does.
 COARSE_MAP_CELLS = 400
 
@@ -43,16 +45,20 @@ def pooling_matrix(boxes: Tensor, map_size: Size) -> Tensor:
     return (rows[:, :, None, :, None] * columns[:, None, :, None, :]).reshape(-1, height * width, BINS)
 
 
-def pool_and_project(cells: Tensor, matrices: Sequence[Tensor], weight: Tensor) -> Tensor:
-    """(R, D) product of the pooled regions of (N, M, C) maps with a (C × B, D) weight.
+def projects_first(images: int, cell_count: int, channels: int, regions: int) -> bool:
+    """Pooling and the layer after it are both linear, so with many regions on few cells they can swap."""
+    return cell_count * (images * channels + regions) < regions * channels
 
-    Both steps are linear, so with many regions on few cells it is cheaper to project the cells first.
-    """
+
+def pool_and_project(cells: Tensor, matrices: Sequence[Tensor], weight: Tensor, sparse: bool) -> Tensor:
+    """(R, D) product of the pooled regions of (N, M, C) maps with a (C × B, D) weight."""
     images, cell_count, channels = (int(extent) for extent in cells.shape)
-    regions = sum(int(matrix.shape[0]) for matrix in matrices)
-    if cell_count * (images * channels + regions) < regions * channels:
+    if projects_first(images, cell_count, channels, sum(int(matrix.shape[0]) for matrix in matrices)):
         projected = (cells.flatten(0, 1) @ weight.reshape(channels, -1)).view(images, cell_count * BINS, -1)
-        return torch.cat([matrix.flatten(1) @ own for matrix, own in zip(matrices, projected.unbind(), strict=True)])
+        multiply = _sparse_product if sparse else torch.matmul
+        return torch.cat(
+            [multiply(matrix.flatten(1), own) for matrix, own in zip(matrices, projected.unbind(), strict=True)]
+        )
     pooled = [
         (matrix.transpose(1, 2).flatten(0, 1) @ own).view(-1, BINS, channels).transpose(1, 2)
         for matrix, own in zip(matrices, cells.unbind(), strict=True)
@@ -60,30 +66,33 @@ def pool_and_project(cells: Tensor, matrices: Sequence[Tensor], weight: Tensor) 
     return torch.cat(pooled).flatten(1) @ weight
 
 
-def gather_pool(maps: list[Tensor], scales: list[float], boxes: Tensor, levels: Tensor) -> Tensor:
-    """(R, C, 7, 7) bins, each box pooled from the (1, C, H, W) map that `levels` names."""
-    table = torch.cat([level.flatten(2)[0].T for level in maps])
-    layout, first_row = [], 0
-    for level, scale in zip(maps, scales, strict=True):
-        rows, columns = int(level.shape[2]), int(level.shape[3])
-        layout.append([scale, rows, columns, first_row])
-        first_row += rows * columns
-    zoom, height, width, offset = boxes.new_tensor(layout)[levels][:, :, None, None].unbind(1)
-    boxes = boxes * zoom[:, 0]
+def _sparse_product(matrix: Tensor, table: Tensor) -> Tensor:
+    """A bin touches about four cells, so nearly all of a pooling matrix is zero."""
+    rows, columns = matrix.nonzero().unbind(1)
+    starts = torch.searchsorted(rows.contiguous(), torch.arange(len(matrix), device=rows.device))
+    return F.embedding_bag(columns, table.float(), starts, mode="sum", per_sample_weights=matrix[rows, columns])
 
-    def taps(axis: int, cells: Tensor) -> list[tuple[Tensor, Tensor]]:
-        positions, shares = _sample_axis(boxes[:, axis], boxes[:, axis + 2], cells)
-        low = positions.floor()
-        fraction = positions - low
-        neighbours = [(low, (1 - fraction) * shares), (torch.minimum(low + 1, cells - 1), fraction * shares)]
-        return [tap for index, weight in neighbours for tap in zip(index.split(1, 2), weight.split(1, 2), strict=True)]
 
-    # One tap at a time: all sixteen at once would take 800 MB for a thousand regions.
-    pooled = boxes.new_zeros(())
-    column_taps = taps(0, width)
-    for row, row_weight in taps(1, height):
-        for column, column_weight in column_taps:
-            index = (offset + row * width + column.transpose(1, 2)).flatten(1).long()
-            weight = (row_weight * column_weight.transpose(1, 2)).reshape(-1, BINS, 1)
-            pooled = pooled + F.embedding(index, table) * weight
-    return pooled.transpose(1, 2).reshape(int(boxes.shape[0]), -1, BINS_PER_SIDE, BINS_PER_SIDE)
+def gather_pool(pyramid: Pyramid, boxes: Tensor, images: Tensor, levels: Tensor, static: bool) -> Tensor:
+    """(R, C, 7, 7) bins of boxes that are measured in cells of their level. `static` is the form that exports."""
+    height, width, first = (each.view(-1, 1, 1) for each in pyramid.locate(images, levels))
+
+    def taps(axis: int, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """The four cells that each bin reads along one axis, and their weights, both (R, 7, 4)."""
+        positions, shares = _sample_axis(boxes[:, axis], boxes[:, axis + 2], cells.float())
+        fraction = positions - positions.floor()
+        low = positions.floor().long()
+        indices = torch.cat([low, torch.minimum(low + 1, cells - 1)], 2)
+        return indices, torch.cat([(1 - fraction) * shares, fraction * shares], 2)
+
+    (rows, row_weights), (columns, column_weights) = taps(1, height), taps(0, width)
+    index = ((first + rows * width)[:, :, None, :, None] + columns[:, None, :, None, :]).reshape(-1, TAPS)
+    weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]).reshape(-1, TAPS)
+    if static:
+        # One tap at a time: all sixteen at once would take 800 MB for a thousand regions.
+        pooled = boxes.new_zeros(())
+        for tap in range(TAPS):
+            pooled = pooled + F.embedding(index[:, tap], pyramid.cells) * weights[:, tap, None]
+    else:
+        pooled = F.embedding_bag(index, pyramid.cells, mode="sum", per_sample_weights=weights)
+    return pooled.view(-1, BINS_PER_SIDE, BINS_PER_SIDE, int(pyramid.cells.shape[1])).permute(0, 3, 1, 2)

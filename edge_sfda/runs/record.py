@@ -3,7 +3,7 @@
 import platform
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
@@ -18,11 +18,13 @@ class RunRecord:
     reasons: list[str]
     frames: int
     images_trained: int
-    resumed_from_step: int = 0
+    resumed_from_step: int
     skipped_files: dict[str, str]  # name -> cause
     seconds: float
     peak_memory_bytes: int
     peak_cuda_bytes: int
+    memory_plan: dict[str, Any] | None
+    bytes_written: int
     settings: dict[str, object]
     inputs: dict[str, str]
     versions: dict[str, str]

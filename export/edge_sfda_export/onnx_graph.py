@@ -19,7 +19,7 @@ CLASSES_KEY = "edge_sfda.classes"
 def build_onnx(model: Model, frame_size: Size) -> bytes:
     import onnxslim  # slow to import, and only export needs it
 
-    graph = model.detector(torch.device("cpu")).requires_grad_(False).static_graph(frame_size)
+    graph = model.detector(torch.device("cpu")).static_graph(frame_size)
     blank = torch.zeros(1, *frame_size, 3, dtype=torch.uint8)
     traced = io.BytesIO()
     with warnings.catch_warnings():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from torchvision.models.detection import FasterRCNN
 
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.faster_rcnn.detector import FasterRcnnDetector
-from edge_sfda.detectors.protocol import Architecture, Detector
+from edge_sfda.detectors.precision import compute_type
+from edge_sfda.detectors.protocol import Architecture, Detector, Footprint
 from edge_sfda.detectors.spec import DEFAULT_NORM_EPS, ModelSpec
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.structures import Detections
@@ -30,6 +31,7 @@ class FasterRcnnArchitecture:
     input_sizes: tuple[int, int]
     telltale_keys: tuple[str, ...]
     stem: tuple[str, ...]
+    footprint: Footprint
     published_norm_eps: float = DEFAULT_NORM_EPS
 
     def fits(self, weights: Weights) -> bool:
@@ -73,7 +75,7 @@ class FasterRcnnArchitecture:
         return weights
 
     def stock(self, spec: ModelSpec, weights: Weights, device: torch.device) -> Callable[[Tensor], Detections]:
-        network = self._load(spec, weights).to(device)
+        network = self._load(spec, weights, device)
 
         @torch.inference_mode()
         def detect(frame: Tensor) -> Detections:
@@ -82,21 +84,30 @@ class FasterRcnnArchitecture:
 
         return detect
 
-    def detector(self, spec: ModelSpec, weights: Weights, live_norms: bool) -> Detector:
-        return FasterRcnnDetector(spec, self._load(spec, weights), list(weights), self.stem, live_norms)
+    def detector(
+        self, spec: ModelSpec, weights: Weights, device: torch.device, live_norms: bool, compact: bool
+    ) -> Detector:
+        precision = compute_type(device, compact)
+        network = self._load(spec, weights, device, precision if compact else torch.float32)
+        return FasterRcnnDetector(spec, network, list(weights), self.stem, live_norms, precision).to(device)
 
     def _construct(self, spec: ModelSpec) -> FasterRCNN:
         sizes = {"min_size": spec.min_size, "max_size": spec.max_size}
         return get_model(self.name, weights=None, weights_backbone=None, num_classes=len(spec.classes), **sizes)
 
-    def _load(self, spec: ModelSpec, weights: Weights) -> FasterRCNN:
+    def _load(
+        self, spec: ModelSpec, weights: Weights, device: torch.device, head_type: torch.dtype = torch.float32
+    ) -> FasterRCNN:
         with torch.device("meta"):  # skips a random initialisation that would be thrown away
             network = self._construct(spec)
-        copies = {
-            key: weights.get(key, torch.zeros(())).to(blank.dtype, copy=True)
+        for layer in network.roi_heads.box_head.children():
+            if isinstance(layer, nn.Linear):
+                layer.to(head_type)
+        tensors = {
+            key: weights.get(key, torch.zeros(())).to(device, blank.dtype)
             for key, blank in network.state_dict().items()
         }
-        network.load_state_dict(copies, assign=True)
+        network.load_state_dict(tensors, assign=True)
         for module in network.modules():
             if isinstance(module, nn.BatchNorm2d):
                 # torch's own batch norm rejects zero, and this changes no float32 variance that matters.
@@ -106,6 +117,9 @@ class FasterRcnnArchitecture:
 
 _RESNET_STEM, _MOBILENET_STEM = ("conv1", "bn1", "layer1"), ("0", "1", "2", "3")
 _RESNET_KEY, _MOBILENET_KEYS = "backbone.body.conv1.weight", ("backbone.body.0.0.weight",)
+# From benchmarks/footprint.py. The MobileNets pool as the ResNets do whenever that takes the most memory.
+_RESNET_FOOTPRINT = Footprint(looking=410, learning=(790, 1125), recomputing=(340, 440), region=120_000)
+_MOBILENET_FOOTPRINT = Footprint(looking=110, learning=(355, 545), recomputing=(110, 240), region=120_000)
 
 ARCHITECTURES: dict[str, Architecture] = {
     architecture.name: architecture
@@ -115,6 +129,7 @@ ARCHITECTURES: dict[str, Architecture] = {
             (800, 1333),
             (_RESNET_KEY, "roi_heads.box_head.fc6.weight"),
             _RESNET_STEM,
+            _RESNET_FOOTPRINT,
             published_norm_eps=0.0,
         ),
         FasterRcnnArchitecture(
@@ -122,8 +137,13 @@ ARCHITECTURES: dict[str, Architecture] = {
             (800, 1333),
             (_RESNET_KEY, "roi_heads.box_head.0.0.weight"),
             _RESNET_STEM,
+            replace(_RESNET_FOOTPRINT, region=420_000),
         ),
-        FasterRcnnArchitecture("fasterrcnn_mobilenet_v3_large_fpn", (800, 1333), _MOBILENET_KEYS, _MOBILENET_STEM),
-        FasterRcnnArchitecture("fasterrcnn_mobilenet_v3_large_320_fpn", (320, 640), _MOBILENET_KEYS, _MOBILENET_STEM),
+        FasterRcnnArchitecture(
+            "fasterrcnn_mobilenet_v3_large_fpn", (800, 1333), _MOBILENET_KEYS, _MOBILENET_STEM, _MOBILENET_FOOTPRINT
+        ),
+        FasterRcnnArchitecture(
+            "fasterrcnn_mobilenet_v3_large_320_fpn", (320, 640), _MOBILENET_KEYS, _MOBILENET_STEM, _MOBILENET_FOOTPRINT
+        ),
     )
 }

@@ -6,17 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.ops import MultiScaleRoIAlign
 
 from edge_sfda.ops import roi_align as pooling
-
-
-def map_scales(maps: list[Tensor], image_height: int) -> list[float]:
-    """Cells per pixel of each map, rounded to a power of two as torchvision does."""
-    return [2.0 ** round(math.log2(int(level.shape[2]) / image_height)) for level in maps]
-
-
-def is_coarse(maps: Tensor) -> bool:
-    return int(maps.shape[2]) * int(maps.shape[3]) <= pooling.COARSE_MAP_CELLS
+from edge_sfda.ops.pyramid import Pyramid
 
 
 class SingleMapHead(nn.Module):
@@ -25,16 +19,44 @@ class SingleMapHead(nn.Module):
     def __init__(self, stock: TwoMLPHead) -> None:
         super().__init__()
         self.fc6, self.fc7 = stock.fc6, stock.fc7
-        # Transposed in memory, so that pooling before or after it both read it without a copy.
-        self.fc6.weight = nn.Parameter(self.fc6.weight.detach().T.contiguous().T)
+        # Transposed, so that pooling before or after it both read it without a copy.
+        self.fc6.weight = nn.Parameter(self.fc6.weight.detach().T.contiguous())
 
     def forward(self, bins: Tensor) -> Tensor:
-        return self._finish(bins.flatten(1) @ self.fc6.weight.T)
+        return self.finish(bins.flatten(1) @ self.fc6.weight)
 
-    def from_coarse_maps(self, maps: Tensor, scale: float, regions: list[Tensor]) -> Tensor:
-        matrices = pooling.pooling_matrix(torch.cat(regions) * scale, (int(maps.shape[2]), int(maps.shape[3])))
-        per_image = matrices.split([int(boxes.shape[0]) for boxes in regions])
-        return self._finish(pooling.pool_and_project(maps.flatten(2).transpose(1, 2), per_image, self.fc6.weight.T))
-
-    def _finish(self, projected: Tensor) -> Tensor:
+    def finish(self, projected: Tensor) -> Tensor:
         return F.relu(self.fc7(F.relu(projected + self.fc6.bias)))
+
+
+def region_features(
+    heads: RoIHeads, pyramid: Pyramid, image_height: int, regions: list[Tensor], static: bool = False
+) -> Tensor:
+    """(R, D) features of each image's regions, in order. `static` keeps to operations that export."""
+    head, device = heads.box_head, pyramid.cells.device
+    boxes, counts = torch.cat(regions).to(device), [int(own.shape[0]) for own in regions]
+    # Cells per pixel, rounded to a power of two as torchvision does. The coarsest map only proposes.
+    scales = [2.0 ** round(math.log2(height / image_height)) for height, _ in pyramid.sizes[:-1]]
+    cell_count, channels = math.prod(pyramid.sizes[0]), int(pyramid.cells.shape[1])
+    sparse = device.type == "cpu" and not static  # a GPU would wait while the non-zeros are counted
+
+    if (
+        isinstance(head, SingleMapHead)
+        and cell_count <= pooling.COARSE_MAP_CELLS
+        and (not sparse or pooling.projects_first(len(regions), cell_count, channels, sum(counts)))
+    ):
+        matrices = pooling.pooling_matrix(boxes * scales[0], pyramid.sizes[0]).split(counts)
+        return head.finish(pooling.pool_and_project(pyramid.finest(), matrices, head.fc6.weight, sparse))
+    images = torch.cat([torch.full((count,), image) for image, count in enumerate(counts)]).to(device)
+    levels = _levels(heads.box_roi_pool, boxes, scales)
+    return head(pooling.gather_pool(pyramid, boxes * boxes.new_tensor(scales)[levels, None], images, levels, static))
+
+
+def _levels(stock: MultiScaleRoIAlign, regions: Tensor, scales: list[float]) -> Tensor:
+    """A region moves up one level each time its side doubles."""
+    area = (regions[:, 2] - regions[:, 0]) * (regions[:, 3] - regions[:, 1])
+    levels = torch.zeros_like(area)
+    for scale in sorted(set(scales), reverse=True)[1:]:
+        side = stock.canonical_scale / scale / 2**stock.canonical_level
+        levels = levels + (area >= side**2).float()
+    return levels.long()

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.roi_heads import fastrcnn_loss
 
 from edge_sfda.detectors.checkpoint import Weights
-from edge_sfda.detectors.faster_rcnn.losses import proposal_losses, sample_regions
+from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead
+from edge_sfda.detectors.faster_rcnn.losses import proposal_losses, region_losses, sample_anchors, sample_regions
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
 from edge_sfda.detectors.faster_rcnn.static_graph import StaticGraph
 from edge_sfda.detectors.protocol import Detector, Part, Sampling
 from edge_sfda.detectors.spec import ModelSpec
+from edge_sfda.ops.recomputing import recompute_in_backward
 from edge_sfda.structures import Detections, Instances, Size, Target, size_of
 
 # A teacher asked for R regions picks them from this many anchors per level for each, after NMS.
 ANCHORS_PER_REGION = 10 / 3
 FEW_CANDIDATES = 300  # per level; with more, NMS repays a trip to the GPU
+TRANSPOSED = "roi_heads.box_head.fc6.weight"  # in a SingleMapHead
 
 
 class FasterRcnnDetector(Detector):
@@ -29,11 +31,13 @@ class FasterRcnnDetector(Detector):
         stock_keys: list[str],
         stem: tuple[str, ...],
         live_norms: bool,
+        precision: torch.dtype,
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.stages = Stages(stock, live_norms)
+        self.stages = Stages(stock, stem, live_norms, precision).requires_grad_(False)
         self.feature_width = stock.roi_heads.box_predictor.cls_score.in_features
+        self.stock_regions = stock.rpn._post_nms_top_n["testing"]
         self._stock_keys, self._stem = stock_keys, stem
 
     def input_size(self, frame_size: Size) -> Size:
@@ -45,7 +49,7 @@ class FasterRcnnDetector(Detector):
         scene = self._scene(images)
         rpn, heads = self.stages.rpn, self.stages.roi_heads
         if regions is None:
-            limits = rpn._pre_nms_top_n["testing"], rpn._post_nms_top_n["testing"], rpn.score_thresh
+            limits = rpn._pre_nms_top_n["testing"], self.stock_regions, rpn.score_thresh
             proposals = self._propose(scene, *limits)
         else:
             proposals = self._propose(scene, round(regions * ANCHORS_PER_REGION), regions)
@@ -70,31 +74,46 @@ class FasterRcnnDetector(Detector):
             sampling.candidates or rpn._pre_nms_top_n["training"],
             sampling.candidates or rpn._post_nms_top_n["training"],
         )
-        losses = {name: loss.to(self.device) for name, loss in proposal_losses(rpn, scene, targets).items()}
-        sampled, labels, wanted = sample_regions(heads, proposals, targets, sampling.regions)
+        anchor_samples, region_samples = [], []
+        for target, own in zip(targets, proposals, strict=True):
+            anchor_samples.append(sample_anchors(rpn, scene.anchors, target))
+            region_samples.append(sample_regions(heads, own, target, sampling.regions))
+        found = proposal_losses(self.stages, scene, anchor_samples)
+        losses = {name: loss.to(self.device) for name, loss in found.items()}
 
         # One pass pools both sets of regions.
-        pairs = list(zip(sampled, regions, strict=True))
+        pairs = [(sample.chosen, nodes) for sample, nodes in zip(region_samples, regions, strict=True)]
         features = self.stages.describe(scene, [torch.cat(pair) for pair in pairs])
         parts = features.split([len(boxes) for pair in pairs for boxes in pair])
         logits, deltas = heads.box_predictor(torch.cat(parts[0::2]))
-        losses["class"], losses["box"] = fastrcnn_loss(
-            logits, deltas, [labels.to(self.device)], [wanted.to(self.device)]
-        )
+        losses |= region_losses(logits, deltas, region_samples)
         nodes = torch.cat(parts[1::2])
-        return losses, Instances(torch.cat(list(regions)), nodes, self.classify(nodes))
+        return losses, Instances(torch.cat(list(regions)), nodes, self.classifier(nodes))
 
-    def classify(self, features: Tensor) -> Tensor:
-        return self.stages.roi_heads.box_predictor.cls_score(features)
+    @property
+    def classifier(self) -> nn.Module:
+        return self.stages.roi_heads.box_predictor.cls_score
 
-    def freeze(self, part: Part) -> None:
-        stem = [self.stages.backbone.body[name] for name in self._stem]
-        for module in stem if part == "stem" else (self.stages.rpn, self.stages.roi_heads):
-            module.requires_grad_(False)
+    def parameters_of(self, parts: Sequence[Part]) -> list[nn.Parameter]:
+        stages = self.stages
+        modules = {"stem": [stages.backbone.body[name] for name in self._stem], "heads": [stages.rpn, stages.roi_heads]}
+        return [parameter for part in parts for module in modules[part] for parameter in module.parameters()]
+
+    def trainable_copy(self, frozen: Sequence[Part], recompute: bool = False) -> "FasterRcnnDetector":
+        shared = {id(parameter): parameter for parameter in self.parameters_of(frozen)}
+        student = copy.deepcopy(self, dict(shared))
+        for parameter in student.parameters():
+            parameter.requires_grad_(id(parameter) not in shared)
+        if recompute:
+            for block in student.stages.backbone.body.values():
+                recompute_in_backward(block)
+        return student
 
     def weights(self) -> Weights:
         own = self.stages.state_dict()
-        return {key: own[key].to("cpu", copy=True, memory_format=torch.contiguous_format) for key in self._stock_keys}
+        if isinstance(self.stages.roi_heads.box_head, SingleMapHead):
+            own[TRANSPOSED] = own[TRANSPOSED].T
+        return {key: own[key] for key in self._stock_keys}
 
     def static_graph(self, frame_size: Size) -> nn.Module:
         return StaticGraph(self.stages, frame_size, self.input_size(frame_size)).eval()

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
-from edge_sfda.ops.roi_align import gather_pool
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from edge_sfda.structures import Size, rescale_boxes
 
@@ -25,7 +24,7 @@ class StaticGraph(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         scene = self.stages.scene(self._prepare(image), [self.input_size])
         regions, is_real = self._propose(scene)
-        logits, deltas = self.stages.roi_heads.box_predictor(self.stages.describe(scene, [regions], self._pool))
+        logits, deltas = self.stages.roi_heads.box_predictor(self.stages.describe(scene, [regions], static=True))
         boxes, scores, labels = self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
         found = (scores > 0).float()
         boxes = rescale_boxes(boxes, self.input_size, self.frame_size) * found[:, None]
@@ -57,17 +56,6 @@ class StaticGraph(nn.Module):
         odds = suppress_sorted(boxes.view(len(counts), -1, 4), odds.view(len(counts), -1), rpn.nms_thresh)
         odds, rows = odds.flatten().topk(min(sum(counts), rpn._post_nms_top_n["testing"]))
         return boxes[rows], (odds > 0).float()
-
-    def _pool(self, maps: list[Tensor], scales: list[float], regions: Tensor) -> Tensor:
-        """A region moves up one level each time its side doubles."""
-        stock = self.stages.roi_heads.box_roi_pool
-        area = (regions[:, 2] - regions[:, 0]) * (regions[:, 3] - regions[:, 1])
-        levels = torch.zeros_like(area)
-        distinct = sorted(set(scales), reverse=True)
-        for scale in distinct[1:]:
-            side = stock.canonical_scale / scale / 2**stock.canonical_level
-            levels = levels + (area >= side**2).float()
-        return gather_pool(maps[: len(distinct)], distinct, regions, levels.long())
 
     def _detect(self, regions: Tensor, chances: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.stages.roi_heads

@@ -1,0 +1,55 @@
+"""The state of a stopped run. It is written only when a run stops, because flash storage wears."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from edge_sfda.errors import InputError
+from edge_sfda.files import save_tensors
+from edge_sfda.structures import State
+
+CHECKPOINT_FILE = "checkpoint.pt"
+
+
+class Checkpoint:
+    """Named sections of plain containers and tensors. Each part of a job says how to get its own."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.path = folder / CHECKPOINT_FILE if folder else None
+        self._sources: dict[str, Callable[[], State | None]] = {}
+
+    def read(self, section: str) -> State | None:
+        """Mapped from the file, so only what is touched takes memory, and only while it is held."""
+        return self._stored().get(section)
+
+    def track(self, section: str, source: Callable[[], State | None]) -> None:
+        self._sources[section] = source
+
+    @torch.no_grad()
+    def keep_tensors(self, section: str, tensors: Sequence[Tensor]) -> None:
+        """Fill them with their saved values, if there are any, and track them."""
+        if saved := self.read(section):
+            for own, value in zip(tensors, saved["tensors"], strict=True):
+                own.copy_(value)
+        self.track(section, lambda: {"tensors": [own.detach() for own in tensors]})
+
+    def drop(self, *sections: str) -> None:
+        self._sources |= dict.fromkeys(sections, lambda: None)
+
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path and self.path.exists() else 0
+
+    def write(self) -> None:
+        """Sections that a resumed run has not reached yet are kept."""
+        assert self.path
+        save_tensors(self.path, self._stored() | {section: source() for section, source in self._sources.items()})
+
+    def _stored(self) -> dict[str, State]:
+        if not (self.path and self.path.exists()):
+            return {}
+        try:
+            return torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception as error:  # a damaged file can make the reader raise nearly anything
+            raise InputError(f"{self.path} is damaged. Run without --resume to start again.") from error
