@@ -2,15 +2,19 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from edge_sfda.device import headroom
+from edge_sfda.detectors.model import load_model
+from edge_sfda.detectors.protocol import Economies
+from edge_sfda.device import headroom, sensors
 from edge_sfda_cli.main import run
 from edge_sfda_cli.scenes import write_scenes
+from edge_sfda_export.onnx_graph import trace
 from helpers import MOBILE, save_random_model
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -46,6 +50,11 @@ def random_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(random_models):
     return random_models(MOBILE)
+
+
+@pytest.fixture(scope="session")
+def graphs(random_models):
+    return cache(lambda arch: trace(load_model(random_models(arch)), (96, 160), Economies()))
 
 
 @pytest.fixture(scope="session")
@@ -94,8 +103,30 @@ class Machine:
     def set_free(self, size):
         self.write("proc/meminfo", f"MemTotal: 8000000 kB\nMemFree: 1 kB\nMemAvailable: {int(size) // 1024} kB")
 
+    def set_heat(self, celsius):
+        self.write("sys/class/thermal/thermal_zone1/temp", round(1000 * celsius))
+
+    def become_jetson(self, rails=("VDD_IN", "VDD_CPU_GPU_CV", "VDD_SOC")):
+        self.write("proc/device-tree/model", "NVIDIA Jetson Orin Nano\0")
+        self.write("etc/nv_tegra_release", "# R36 (release), REVISION: 4.3, GCID: 1, BOARD: generic")
+        self.write("var/lib/nvpmodel/status", "pmode:0001")
+        modes = [
+            "# < POWER_MODEL ID=1 NAME=example >",
+            "< POWER_MODEL ID=0 NAME=15W >",
+            "< POWER_MODEL ID=1 NAME=25W >",
+        ]
+        self.write("etc/nvpmodel.conf", "\n".join(modes))
+        zones = [("cpu-thermal", 50000), ("tj-thermal", 61500), ("cv0-thermal", 120000), ("gpu-thermal", "")]
+        for number, (name, reading) in enumerate(zones):
+            self.write(f"sys/class/thermal/thermal_zone{number}/type", name)
+            self.write(f"sys/class/thermal/thermal_zone{number}/temp", reading)
+        for channel, (rail, milliamps) in enumerate(zip(rails, (1500, 500, 300), strict=True), 1):
+            for name, value in (("in{}_label", rail), ("in{}_input", 5000), ("curr{}_input", milliamps)):
+                self.write(f"sys/bus/i2c/drivers/ina3221/1-0040/hwmon/hwmon1/{name.format(channel)}", value)
+
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(headroom, "ROOT", tmp_path / "machine")
+    monkeypatch.setenv(sensors.ROOT_VARIABLE, str(headroom.ROOT))
     return Machine(headroom.ROOT)

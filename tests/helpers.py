@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 from torchvision.models import get_model
 from torchvision.transforms.functional import pil_to_tensor
@@ -7,8 +8,12 @@ from torchvision.transforms.functional import pil_to_tensor
 import random_model
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
+from edge_sfda.device.budget import Budget
+from edge_sfda.device.memory import PeakMemory
+from edge_sfda.progress import silent
 from edge_sfda.structures import Detections
 from edge_sfda_cli.scenes import draw_scene
+from edge_sfda_export.engine_build import build_engine
 
 MOBILE = "fasterrcnn_mobilenet_v3_large_320_fpn"
 RESNET = "fasterrcnn_resnet50_fpn"
@@ -34,6 +39,10 @@ def save_random_model(path, arch, classes=CLASSES):
 
 def bench(device=CPU):
     return Workbench(device, Passes(PIXELS_PER_PASS[device.type]))
+
+
+def build_with_rtx(content, progress=silent):
+    return build_engine(content, pytest.importorskip("tensorrt_rtx"), Budget(None, CPU, PeakMemory()), None, progress)
 
 
 def detections(*rows):

@@ -32,6 +32,9 @@ def test_help_imports_nothing_heavy(arguments):
         (["export"], "no finished run"),
         (["export", "--model", "m.pth"], "--images"),
         (["export", "--device", "tpu"], "Unknown device"),
+        (["export", "--precision", "fp8"], "Unknown precision"),
+        (["export", "--proposals", "-3"], "--proposals"),
+        (["export", "--layout", "flat"], "Unknown layout"),
         (["bench"], "no finished run"),
     ],
 )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import edge_sfda_export
 from edge_sfda import adapt, train
 from edge_sfda.adaptation.mean_teacher import MeanTeacher, self_train
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
@@ -61,11 +62,13 @@ def test_training_from_scratch_on_cuda_lowers_the_loss(frames, tmp_path):
     assert losses[-1]["objectness"] < losses[0]["objectness"] / 2
 
 
-def test_a_real_engine_passes_parity(model, frames, tmp_path):
+@pytest.mark.parametrize("precision", [None, "fp32", "fp16", "int8"])
+def test_a_real_engine_passes_parity_and_can_be_timed(precision, demo, tmp_path):
     pytest.importorskip("tensorrt")
-    assert [file.parity.status for file in export(model, frames, tmp_path, trt=True, device="cuda").files] == [
-        "passed"
-    ] * 2
+    *_, engine = export(runs=demo / "runs", out=tmp_path, trt=True, precision=precision, device="cuda").files
+    assert (engine.precision, engine.parity.status) == (precision or "fp16", "passed")
+    [row] = edge_sfda_export.bench([engine.path], demo / "test-fog", device="cuda")
+    assert row.provider.startswith("tensorrt") and row.median_ms > 0
 
 
 def test_the_engine_runner_moves_data_through_the_addresses_and_stream_that_it_gives(tmp_path):

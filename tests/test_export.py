@@ -1,6 +1,3 @@
-import json
-import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
+from edge_sfda.data.frames import FrameFolder
 from edge_sfda.detectors.model import load_model
+from edge_sfda.detectors.protocol import Economies
 from edge_sfda.errors import MissingDependencyError
-from edge_sfda.files import sha256
-from edge_sfda_export import export, exporting
-from edge_sfda_export.engine_build import build_engine
+from edge_sfda_export import export
+from edge_sfda_export.camera import Camera
 from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
-from edge_sfda_export.parity import Reference, check_parity
+from edge_sfda_export.parity import TOLERANCES, Reference, check_parity
 from helpers import ARCHS, CPU, MOBILE, detections, save_random_model, scene, stock_network
 
 
@@ -30,11 +28,6 @@ def exports(random_models, frames, tmp_path_factory):
         return done[arch]
 
     return exported
-
-
-@pytest.fixture
-def tensorrt():
-    return pytest.importorskip("tensorrt_rtx")
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -52,12 +45,6 @@ def test_every_architecture_exports_a_static_plain_graph_that_passes_parity(arch
         "%labels[INT32, 1x100]",
         "%count[INT32, 1]",
     ]
-
-
-@pytest.mark.parametrize("arch", [MOBILE, ARCHS[3]])
-def test_tensorrt_builds_an_engine(arch, exports, tensorrt):
-    path = exports(arch).path
-    assert len(build_engine(path, tensorrt)) > path.stat().st_size / 2
 
 
 @pytest.mark.parametrize(
@@ -85,6 +72,8 @@ def test_the_raw_tensors_are_torchvisions_detections_at_odd_sizes(size, settings
 
 
 class Replay:
+    provider = "replay"
+
     def __init__(self, *rows):
         self.infer = lambda _frame: detections(*rows)
 
@@ -106,33 +95,7 @@ BOX = [10, 10, 50, 50, 0.8, 1]
     ],
 )
 def test_parity_verdicts(wanted, runner, status):
-    assert check_parity(runner, [Reference(scene(), detections(*wanted))]).status == status
-
-
-def test_a_failed_check_exits_5_and_replaces_nothing(cli, model, frames, exports, monkeypatch):
-    wrong = exports(ARCHS[2]).path.read_bytes()
-    monkeypatch.setattr(exporting, "build_onnx", lambda *_: wrong)
-    Path("model.onnx").write_text("the good one")
-    cli("export", "--model", model, "--images", frames, "--out", ".", expect=5)
-    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("model.onnx", "the good one")]
-
-
-def test_without_tensorrt_the_onnx_file_is_still_written(cli, model, frames, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorrt", None)
-    answer = cli("export", "--trt", "--model", model, "--images", frames, "--out", "out", expect=3)
-    assert "pip install tensorrt" in answer["error"]
-    assert json.loads(Path("out/model.onnx.json").read_text())["sha256"] == sha256(Path("out/model.onnx"))
-
-
-def test_an_engine_that_never_ran_is_not_called_checked(cli, demo, tensorrt, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorrt", tensorrt)
-    shutil.copytree(demo / "runs", "runs", symlinks=True)
-    answer = cli("export", "--trt", "--device", "cpu")
-    assert [(file["path"], file["parity"]["status"]) for file in answer["files"]] == [
-        (f"{answer['run']}/model.onnx", "passed"),
-        (f"{answer['run']}/model.engine", "not-run"),
-    ]
-    assert "CUDA" in cli("bench", "runs/latest/model.engine", "--device", "cpu", expect=3)["error"]
+    assert check_parity(runner, [Reference(scene(), detections(*wanted))], TOLERANCES["fp32"]).status == status
 
 
 def test_the_exported_file_scores_as_the_checkpoint_does(cli, demo):
@@ -141,10 +104,25 @@ def test_the_exported_file_scores_as_the_checkpoint_does(cli, demo):
     assert first["mAP50"] == pytest.approx(second["mAP50"], abs=0.2)
 
 
-def test_bench_times_the_latest_runs_files(cli, demo):
+def test_bench_times_the_latest_runs_files(cli, demo, machine):
+    machine.become_jetson()
     rows = cli("bench", "--runs", demo / "runs", "--calls", 7, "--device", "cpu")["results"]
     assert [(row["provider"], row["calls"]) for row in rows] == [("torch-cpu", 7), ("CPUExecutionProvider", 7)]
     assert all(0 < row["median_ms"] <= row["p95_ms"] <= row["p99_ms"] and row["fps"] > 0 for row in rows)
+    assert [row["speed_up"] for row in rows] == [rows[0]["median_ms"] / row["median_ms"] for row in rows]
+    assert all(row["peak_memory_bytes"] > 50e6 and row["load_seconds"] > 0 for row in rows)
+    assert {(row["power_mode"], row["celsius"], row["watts"]) for row in rows} == {("25W", 61.5, 7.5)}
+
+
+def test_an_export_that_cannot_fit_is_refused_before_it_starts(cli, model, frames):
+    answer = cli("export", "--model", model, "--images", frames, "--out", "out", "--memory-budget", "1GB", expect=4)
+    assert answer["smallest_budget_bytes"] > 1e9 and not Path("out").exists()
+
+
+def test_calibration_and_the_check_share_no_frame(frames):
+    camera = Camera(FrameFolder(frames), calibrating=True)
+    assert sorted(camera.calibration_paths + camera.check_paths) == sorted(frames.iterdir())
+    assert len(camera.check_paths) == 3
 
 
 def test_a_frame_of_another_size_is_refused_by_name(cli, exports):
@@ -163,5 +141,5 @@ def test_onnx_runtime_never_falls_back_to_the_cpu_in_silence(exports):
 def test_a_blind_model_exports_zero_rows(model):
     blind = load_model(model)
     blind.weights["rpn.head.cls_logits.bias"].fill_(-1e3)
-    *_, scores, _, count = blind.detector(CPU).static_graph((96, 160))(scene().permute(1, 2, 0)[None])
+    *_, scores, _, count = blind.detector(CPU).static_graph((96, 160), Economies())(scene().permute(1, 2, 0)[None])
     assert count.tolist() == [0] and not scores.any()

@@ -9,8 +9,8 @@ from torchvision.ops import batched_nms, nms, roi_align
 
 from edge_sfda.ops.norm_folding import fold_norms
 from edge_sfda.ops.pyramid import Pyramid
-from edge_sfda.ops.roi_align import gather_pool, pool_and_project, pooling_matrix
-from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
+from edge_sfda.ops.roi_align import axis_weights, gather_pool, pool_and_project
+from edge_sfda.ops.static_nms import FEW_BOXES, pick_greedily, suppress_sorted
 from helpers import random_boxes
 
 seeds, sides = st.integers(0, 10_000), st.integers(1, 9)
@@ -22,7 +22,9 @@ def test_pooling_in_either_order_has_torchvisions_values_and_gradients(seed, hei
     weight = (torch.randn(128 * 49, 5) / 80).requires_grad_()
     boxes = [random_boxes(count, (width, height), seed + count) for count in counts]
     expected = roi_align(maps, boxes, 7, 1.0, 2).flatten(1) @ weight
-    ours = pool_and_project(maps.flatten(2).mT, [pooling_matrix(own, (height, width)) for own in boxes], weight, sparse)
+    ours = pool_and_project(
+        maps.flatten(2).mT, *axis_weights(torch.cat(boxes), (height, width)), list(counts), weight, sparse
+    )
     push = torch.randn_like(expected)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result, (maps, weight), push) for result in (ours, expected)]
@@ -40,13 +42,16 @@ def test_gathering_pools_each_box_from_its_own_image_and_level(seed, height, wid
             for box, image, level in zip(boxes, images, levels, strict=True)
         ]
     )
-    ours, push = gather_pool(Pyramid.of(maps), boxes, images, levels, static), torch.randn_like(expected)
+    ours, push = (
+        gather_pool(Pyramid.of(maps), boxes, images, levels, static).permute(0, 3, 1, 2),
+        torch.randn_like(expected),
+    )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result, maps, push) for result in (ours, expected)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
-@given(seeds, st.integers(1, 60))
+@given(seeds, st.integers(1, 60) | st.just(FEW_BOXES + 1))
 def test_greedy_picks_are_torchvisions(seed, count):
     boxes, scores, labels = random_boxes(count, (50, 50), seed), torch.rand(count) + 0.01, torch.randint(1, 4, (count,))
     expected = batched_nms(boxes, scores, labels, 0.5)[:20]

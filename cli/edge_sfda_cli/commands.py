@@ -36,9 +36,7 @@ def adapt(
     images: o.Images,
     recipe: Annotated[str, Option(metavar="default|paper|mean-teacher", help="How to adapt.")] = "default",
     epochs: o.Epochs = None,
-    memory_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="The most memory to use, such as 1.5GB. Default: 75% of what is free.")
-    ] = None,
+    memory_budget: o.MemoryBudget = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")] = False,
     runs: o.Runs = o.DEFAULT_RUNS,
     arch: o.Arch = None,
@@ -71,6 +69,14 @@ def adapt(
 @app.command()
 def export(
     trt: Annotated[bool, Option("--trt", help="Also build a TensorRT engine.")] = False,
+    precision: Annotated[
+        str | None, Option(metavar="fp32|fp16|int8", help="Default: fp32, and fp16 for an engine where that passes.")
+    ] = None,
+    proposals: Annotated[
+        str | None, Option(metavar="N|fit", help="Regions to examine per frame. Default: as many as the model does.")
+    ] = None,
+    layout: Annotated[str, Option(metavar="plain|triton", help="triton also writes a model repository.")] = "plain",
+    memory_budget: o.MemoryBudget = None,
     model: o.OptionalModel = None,
     images: o.OptionalImages = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where to write. Default: the run's folder.")] = None,
@@ -88,7 +94,18 @@ def export(
     options = o.model_options(arch, classes, min_size, max_size)
     with terminal() as progress:
         done = edge_sfda_export.export(
-            model, images, out, runs=runs, trt=trt, options=options, device=device, progress=progress
+            model,
+            images,
+            out,
+            runs=runs,
+            trt=trt,
+            precision=precision,
+            proposals=int(proposals) if proposals and proposals.isdecimal() else proposals,
+            layout=layout,
+            memory_budget=memory_budget,
+            options=options,
+            device=device,
+            progress=progress,
         )
     return summaries.of_export(done)
 

@@ -19,6 +19,9 @@ OptionalImages = Annotated[Path | None, Option(metavar="DIR", help=f"{_IMAGES} D
 Labels = Annotated[Path, Option(metavar="FILE", help="COCO JSON labels of the frames.")]
 Runs = Annotated[Path, Option(metavar="DIR", help="This camera's workspace.")]
 Epochs = Annotated[int | None, Option(min=1, help="Passes over the frames.")]
+MemoryBudget = Annotated[
+    str | None, Option(metavar="SIZE", help="The most memory to use, such as 1.5GB. Default: 75% of what is free.")
+]
 Arch = Annotated[str | None, Option(help="The torchvision constructor, when the model has no .json file.")]
 Classes = Annotated[str | None, Option(help="Class names in the model's order, separated by commas.")]
 MinSize = Annotated[int | None, Option(min=1, help="The short side to which the model resizes frames.")]

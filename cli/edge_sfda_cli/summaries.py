@@ -44,21 +44,37 @@ def of_run(run: Run) -> Report:
 
 
 def of_export(done: Export) -> Report:
-    lines = [f"Exported {done.run or 'the model'} for {done.frame_width}×{done.frame_height} frames."]
-    lines += [f"  {file.path}: parity {file.parity.status}; {file.parity.detail}" for file in done.files]
+    size = f"{done.frame_width}×{done.frame_height}"
+    lines = [f"Exported {done.run or 'the model'} for {size} frames, with {done.proposals} proposals."]
+    lines += [
+        f"  {file.path} ({file.precision}): parity {file.parity.status}; {file.parity.detail}" for file in done.files
+    ]
+    if done.triton_repository:
+        lines.append(f"Serve: {shlex.join(['tritonserver', '--model-repository', str(done.triton_repository)])}")
     if done.run and done.files[0].path.parent == done.run:
         lines.append(f"Next:  {_command('bench', done.run.parent)}")
     return Report(asdict(done), "\n".join(lines))
 
 
 def of_latencies(rows: list[Latency]) -> Report:
-    cells = [
-        [row.model, row.provider, f"{row.frame_width}×{row.frame_height}"]
-        + [f"{value:.1f}" for value in (row.median_ms, row.p95_ms, row.p99_ms, row.fps)]
-        for row in rows
-    ]
-    header = ["Model", "Runs on", "Frame", "Median ms", "p95 ms", "p99 ms", "Frames/s"]
-    return Report({"results": [asdict(row) for row in rows]}, _table([header, *cells], text_columns=3))
+    columns = {
+        "Model": [row.model for row in rows],
+        "Runs on": [row.provider for row in rows],
+        "Frame": [f"{row.frame_width}×{row.frame_height}" for row in rows],
+        "Median ms": [f"{row.median_ms:.1f}" for row in rows],
+        "p95": [f"{row.p95_ms:.1f}" for row in rows],
+        "p99": [f"{row.p99_ms:.1f}" for row in rows],
+        "Frames/s": [f"{row.fps:.1f}" for row in rows],
+        "Speed-up": [f"{row.speed_up:.2f}×" if row.speed_up else "" for row in rows],
+        "Peak MB": [f"{row.peak_memory_bytes / 1e6:.0f}" for row in rows],
+        "GPU MB": [f"{row.gpu_memory_bytes / 1e6:.0f}" if row.gpu_memory_bytes else "" for row in rows],
+        "Load s": [f"{row.load_seconds:.1f}" for row in rows],
+        "Mode": [row.power_mode or "" for row in rows],
+        "°C": [f"{row.celsius:.0f}" if row.celsius else "" for row in rows],
+        "Watts": [f"{row.watts:.1f}" if row.watts else "" for row in rows],
+    }
+    table = zip(*([title, *cells] for title, cells in columns.items() if any(cells)), strict=True)
+    return Report({"results": [asdict(row) for row in rows]}, _table(list(map(list, table)), text_columns=3))
 
 
 def of_scores(scores: Scores) -> Report:

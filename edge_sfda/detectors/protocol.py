@@ -33,6 +33,22 @@ class Footprint:
     region: int  # for each one that is pooled
 
 
+@dataclass(frozen=True)
+class Economies:
+    """What an exported graph may leave out."""
+
+    proposals: int | None = None  # None keeps the constructor's count
+    smooth_pooling: bool = False  # drop the finest detail within each region, where the family can
+    skip_empty: bool = False  # put groups of proposals behind a one-flag `where`, which export turns into a branch
+
+
+class StaticGraph(nn.Module):
+    """A forward pass with fixed shapes, from `image` to `boxes`, `scores`, `labels` and `count`."""
+
+    output_layers: list[nn.Module]  # their results enter box arithmetic, so they stay in float32
+    can_pool_smoothly: bool
+
+
 class Detector(nn.Module, ABC):
     """A model arranged for speed. It takes float images that are already at its input size."""
 
@@ -51,6 +67,10 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
         """Detect from each image's best `regions` regions, or from those that the stock model would use."""
+
+    @abstractmethod
+    def detect_from_fewer(self, image: Tensor, counts: Sequence[int]) -> list[Detections]:
+        """What the stock model would find with each of these limits on its regions."""
 
     @abstractmethod
     def losses(
@@ -80,8 +100,8 @@ class Detector(nn.Module, ABC):
         """Its own tensors, not copies, under the keys and in the shapes of the stock constructor."""
 
     @abstractmethod
-    def static_graph(self, frame_size: Size) -> nn.Module:
-        """A forward pass with fixed shapes, from `image` to `boxes`, `scores`, `labels` and `count`."""
+    def static_graph(self, frame_size: Size, economies: Economies) -> StaticGraph:
+        """The model as it is exported for frames of that size."""
 
 
 class Architecture(Protocol):

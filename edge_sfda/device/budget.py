@@ -36,8 +36,9 @@ def gigabytes(size: float) -> str:
 class Budget:
     """Make it before loading anything: what the process holds then is the floor."""
 
-    def __init__(self, asked: int | None, device: torch.device, peak: PeakMemory) -> None:
+    def __init__(self, asked: int | None, device: torch.device, peak: PeakMemory, resumable: bool = True) -> None:
         self.asked, self.device, self.peak = asked, device, peak
+        self._again = "Run the same command " + ("with --resume" if resumable else "again")
         release_unused()
         pools = memory_pools()
         spare = min(pool.free - pool.reserve for pool in pools)
@@ -58,8 +59,7 @@ class Budget:
         for pool in memory_pools():
             if pool.free < pool.reserve / 2:
                 raise MemoryFellError(
-                    f"Stopped because only {pool.free / 1e6:.0f}MB of memory is free. "
-                    "Run the same command with --resume when there is more."
+                    f"Stopped because only {pool.free / 1e6:.0f}MB of memory is free. {self._again} when there is more."
                 )
         used = self.peak.bytes
         if self.device.type == "cuda":
@@ -67,7 +67,7 @@ class Budget:
         if self.asked and used > self.asked:
             raise OverBudgetError(
                 f"Stopped because memory reached {gigabytes(used)}, which is more than was planned and over the "
-                "budget. Run the same command with --resume and a larger --memory-budget."
+                f"budget. {self._again}, with a larger --memory-budget."
             )
 
     def _host_bytes(self) -> int:

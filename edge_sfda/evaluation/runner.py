@@ -48,8 +48,10 @@ class Runner(ABC):
 class TorchRunner(Runner):
     """The stock torchvision model, eager and in float32."""
 
+    PROVIDER = "torch"
+
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.classes, self.provider = model.spec.classes, f"torch-{device.type}"
+        self.classes, self.provider = model.spec.classes, f"{self.PROVIDER}-{device.type}"
         self._detect = model.stock(device)
 
     def infer(self, frame: Tensor) -> Detections:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edge_sfda.data.frames import FrameFolder, spread
 
-SAMPLE_FRAMES = 32
+SAMPLE_FRAMES = 64
 SAMPLE_BYTES = 32_000_000
 
 

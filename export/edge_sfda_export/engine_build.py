@@ -2,17 +2,22 @@
 
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-import psutil
+from edge_sfda.device.budget import Budget, gigabytes
+from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, MissingDependencyError
+from edge_sfda.files import replacing
+from edge_sfda.progress import Progress, silent
 
-from edge_sfda.errors import EdgeSfdaError, MissingDependencyError
+# The builder's own copies of the weights and its kernels take the rest.
+WORKSPACE_SHARE = 0.5
+SMALLEST_WORKSPACE = 64_000_000
 
-# TensorRT would take all of it, and on a Jetson the camera pipeline lives in the same memory.
-WORKSPACE_SHARE_OF_FREE_MEMORY = 0.5
 
-
-def build_engine(onnx_file: Path, trt: ModuleType) -> bytes:
-    """`trt` is the TensorRT module. The ONNX file sets every type, so no precision flag is needed."""
+def build_engine(
+    onnx_model: bytes, trt: ModuleType, budget: Budget, timing_cache: Path | None = None, progress: Progress = silent
+) -> bytes:
+    """`trt` is the TensorRT module. The ONNX model sets every type, so no precision flag is needed."""
     logger = trt.Logger(trt.Logger.WARNING)
     try:
         builder = trt.Builder(logger)
@@ -21,15 +26,65 @@ def build_engine(onnx_file: Path, trt: ModuleType) -> bytes:
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(onnx_file)):
+    if not parser.parse(onnx_model):
         causes = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise EdgeSfdaError(f"TensorRT {trt.__version__} cannot read {onnx_file}: {causes}")
+        raise EdgeSfdaError(f"TensorRT {trt.__version__} cannot read the ONNX graph: {causes}")
 
     config = builder.create_builder_config()
-    workspace = int(psutil.virtual_memory().available * WORKSPACE_SHARE_OF_FREE_MEMORY)
-    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _workspace_bytes(budget))
     config.clear_flag(trt.BuilderFlag.TF32)  # it would round the box arithmetic
+    config.progress_monitor = monitor = _monitor(trt, budget, progress)
+    if timing_cache:
+        cache = config.create_timing_cache(timing_cache.read_bytes() if timing_cache.exists() else b"")
+        if cache is None or not config.set_timing_cache(cache, False):  # damaged, or from another GPU or version
+            cache = config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
     engine = builder.build_serialized_network(network, config)
+    if monitor.stopped_by:
+        raise monitor.stopped_by
     if engine is None:
-        raise EdgeSfdaError(f"TensorRT {trt.__version__} could not build {onnx_file}. Its log above says why.")
+        raise EdgeSfdaError(f"TensorRT {trt.__version__} could not build the engine. Its log above says why.")
+    if timing_cache:
+        with replacing(timing_cache) as draft:
+            draft.write_bytes(config.get_timing_cache().serialize())
     return bytes(engine)
+
+
+def _workspace_bytes(budget: Budget) -> int:
+    """TensorRT would take all the memory, and on a Jetson the camera pipeline lives there too."""
+    workspace = int(budget.left() * WORKSPACE_SHARE)
+    if workspace < SMALLEST_WORKSPACE:
+        needed = budget.limit - budget.left() + int(SMALLEST_WORKSPACE / WORKSPACE_SHARE)
+        raise DoesNotFitError(
+            f"Building the engine takes more than {gigabytes(needed)}, and {gigabytes(budget.limit)} is allowed. "
+            "Free some memory, or raise --memory-budget."
+        )
+    return workspace
+
+
+def _monitor(trt: ModuleType, budget: Budget, progress: Progress) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+        """TensorRT swallows exceptions, a signal's too, so each is kept to be raised once the build is cancelled."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.outer_phase, self.steps, self.done = "", 1, 0
+            self.stopped_by: BaseException | None = None
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            if not parent_phase:
+                self.outer_phase, self.steps, self.done = phase_name, num_steps, 0
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            try:
+                budget.check()
+                self.done = step + 1 if phase_name == self.outer_phase else self.done
+                progress("Building the engine", self.done + 1, self.steps + 1)
+            except BaseException as error:
+                self.stopped_by = error
+            return self.stopped_by is None
+
+        def phase_finish(self, phase_name: str) -> None:
+            """Nothing to tidy."""
+
+    return Monitor()

@@ -6,9 +6,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from edge_sfda.errors import EdgeSfdaError, InputError
+from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.structures import Detections
+from edge_sfda_export.manifest import Platform
 from edge_sfda_export.tensors import INPUT, OUTPUTS, from_outputs, to_input
 
 DTYPES = dict(
@@ -16,19 +17,28 @@ DTYPES = dict(
 )
 
 
+REBUILD = "Rebuild it on this device with `edge-sfda export --trt`."
+
+
+def this_platform(trt: ModuleType) -> Platform:
+    return Platform(trt.__version__, torch.cuda.get_device_name() if torch.cuda.is_available() else None)
+
+
 class EngineRunner(Runner):
-    def __init__(self, path: Path, classes: tuple[str, ...], trt: ModuleType) -> None:
+    def __init__(self, engine: Path | bytes, classes: tuple[str, ...], trt: ModuleType) -> None:
         self.classes, self.provider = classes, f"tensorrt-{trt.__version__}"
         # The context needs all three to stay alive.
         self._logger = trt.Logger(trt.Logger.WARNING)
         self._runtime = trt.Runtime(self._logger)
-        self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+        self._engine = self._runtime.deserialize_cuda_engine(
+            engine.read_bytes() if isinstance(engine, Path) else engine
+        )
         if self._engine is None:
-            raise InputError(
-                f"{path} is damaged, or was built for another GPU or TensorRT version. "
-                "Rebuild it on this device with `edge-sfda export --trt`."
-            )
+            name = engine if isinstance(engine, Path) else "The engine"
+            raise InputError(f"{name} is damaged, or was built for another GPU or TensorRT version. {REBUILD}")
         self._context = self._engine.create_execution_context()
+        if self._context is None:
+            raise DoesNotFitError("TensorRT has no memory to run the engine in. Free some on the GPU.")
         self._stream = torch.cuda.Stream()
         self._on_gpu: dict[str, Tensor] = {}
         self._pinned: dict[str, Tensor] = {}

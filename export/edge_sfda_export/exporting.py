@@ -1,42 +1,44 @@
-"""The export job: write each file, check it against PyTorch, and only then put it in place."""
+"""The export job: draft and check every file, and only then put any in place."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import FrameFolder
 from edge_sfda.detectors.model import Model, load_model
+from edge_sfda.detectors.protocol import Economies
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device.budget import Budget, first_to_die, parse_budget
+from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import CheckFailedError, InputError, MissingDependencyError
-from edge_sfda.evaluation.runner import Runner, TorchRunner
 from edge_sfda.files import replacing, sha256
-from edge_sfda.progress import Progress, silent
+from edge_sfda.progress import Progress, silent, tracked
 from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
-from edge_sfda.structures import Size, size_of
 from edge_sfda_export import optional
-from edge_sfda_export.engine_build import build_engine
-from edge_sfda_export.engine_runner import EngineRunner
-from edge_sfda_export.manifest import Manifest, write_manifest
-from edge_sfda_export.onnx_graph import build_onnx
-from edge_sfda_export.onnx_runner import OnnxRunner
-from edge_sfda_export.parity import Parity, check_parity, collect_references
+from edge_sfda_export.camera import Camera
+from edge_sfda_export.drafts import Draft, Drafter
+from edge_sfda_export.file_names import TIMING_CACHE_FILE, FileNames
+from edge_sfda_export.manifest import write_manifest
+from edge_sfda_export.memory_need import require_room
+from edge_sfda_export.parity import TOLERANCES, Parity, Precision
+from edge_sfda_export.proposals import fit_proposals
+from edge_sfda_export.triton import write_repository
 
 log = logging.getLogger(__name__)
 
-ONNX_FILE, ENGINE_FILE = "model.onnx", "model.engine"
-FRAMES_SEARCHED = 64
-CPU = torch.device("cpu")
+LAYOUTS = ("plain", "triton")
+SLOW_AT_FP16 = (6, 1)  # the one compute capability since 5.3 that is
 
 
 @dataclass(frozen=True)
 class ExportedFile:
     path: Path
+    precision: Precision
     parity: Parity
 
 
@@ -45,7 +47,9 @@ class Export:
     run: Path | None
     frame_width: int
     frame_height: int
+    proposals: int
     files: list[ExportedFile]
+    triton_repository: Path | None
 
 
 def export(
@@ -55,12 +59,21 @@ def export(
     *,
     runs: str | Path = "runs",
     trt: bool = False,
+    precision: str | None = None,
+    proposals: int | str | None = None,
+    layout: str = "plain",
+    memory_budget: str | int | None = None,
     options: ModelOptions = NO_OPTIONS,
     device: str = "auto",
     progress: Progress = silent,
 ) -> Export:
-    """Export the latest run of the workspace `runs`, or `model` for the frames under `images`, into `out`."""
-    hardware = select_device(device)
+    """Export the latest run of the workspace `runs`, or `model` for the frames under `images`, into `out`.
+
+    Without a `precision`, the ONNX file is fp32, and an engine is fp16 if the GPU has that and it passes parity.
+    """
+    _require_known(precision, proposals, layout)
+    main = cast(Precision, precision or "fp32")
+    asked, hardware = None if memory_budget is None else parse_budget(memory_budget), select_device(device)
     with ExitStack() as stack:
         run = None
         if model is None:
@@ -69,70 +82,91 @@ def export(
             model, images, out = run / MODEL_FILE, images or run / SAMPLE_FOLDER, out or run
         if images is None or out is None:
             raise InputError("With --model, also give --images (frames from the camera) and --out (a folder).")
-        onnx_file = Path(out) if Path(out).suffix == ".onnx" else Path(out) / ONNX_FILE
+        names = FileNames(Path(out), main)
         optional.onnxruntime()  # without it nothing could be checked, so fail before the slow part
-        exporter = _Exporter(load_model(model, options), FrameFolder(Path(images)), progress)
-        files = [exporter.write_onnx(onnx_file)]
+        stack.enter_context(first_to_die())
+        budget = Budget(
+            asked, hardware if trt else torch.device("cpu"), stack.enter_context(PeakMemory()), resumable=False
+        )
+
+        def watched(stage: str, done: int, total: int) -> None:
+            budget.check()
+            progress(stage, done, total)
+
+        source = load_model(model, options)
+        camera = Camera(FrameFolder(Path(images)), calibrating=precision == "int8" or proposals == "fit")
+        require_room(source, camera.size, budget)
+        count, stock_count = _proposal_counts(source, proposals, camera, hardware, watched)
+        try_fp16 = trt and precision is None and _has_fast_fp16(hardware)
+        for_gpu = trt or main == "fp16"
+        drafter = Drafter(
+            source,
+            sha256(Path(model)) if Path(model).is_file() else None,
+            camera,
+            "fp16" if try_fp16 else main,
+            Economies(count, skip_empty=proposals == "fit" and not for_gpu),  # a GPU would wait at each branch
+            count < stock_count,
+            hardware,
+            budget,
+            watched,
+        )
+        names.folder.mkdir(parents=True, exist_ok=True)
+        drafts = [drafter.onnx(names.main, main)]
         if trt:
-            files.append(exporter.write_engine(onnx_file, hardware))
-    return Export(run, exporter.size[1], exporter.size[0], files)
+            timing_cache = (Path(runs) if run else names.folder) / TIMING_CACHE_FILE
+            try:
+                drafts += _engine_drafts(drafter, drafts[0], names, timing_cache, try_fp16)
+            except MissingDependencyError as error:
+                _publish(drafts)
+                raise MissingDependencyError(f"Wrote {names.main}, but no engine. {error}") from error
+        _publish(drafts)
+        served = drafts[-1]
+        repository = write_repository(names.folder, served.content, served.manifest) if layout == "triton" else None
+    files = [ExportedFile(draft.path, draft.manifest.precision, draft.manifest.parity) for draft in drafts]
+    return Export(run, camera.size[1], camera.size[0], count, files, repository)
 
 
-class _Exporter:
-    def __init__(self, model: Model, frames: FrameFolder, progress: Progress) -> None:
-        self.model, self.progress = model, progress
-        paths = spread(frames.paths, FRAMES_SEARCHED)
-        self.size = _camera_size(frames, paths)
-        progress("Running PyTorch", 0, 1)
-        with TorchRunner(model, CPU) as reference:
-            self.references = collect_references(reference, frames, paths, self.size)
+def _require_known(precision: str | None, proposals: object, layout: str) -> None:
+    if precision is not None and precision not in TOLERANCES:
+        raise InputError(f"Unknown precision {precision!r}. Choose from {', '.join(TOLERANCES)}.")
+    if layout not in LAYOUTS:
+        raise InputError(f"Unknown layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
+    if proposals not in (None, "fit") and not (isinstance(proposals, int) and proposals > 0):
+        raise InputError(f"--proposals must be a count of at least 1, or fit, not {proposals}.")
 
-    def write_onnx(self, path: Path) -> ExportedFile:
-        self.progress("Writing ONNX", 0, 1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return self._publish(path, build_onnx(self.model, self.size), lambda draft: OnnxRunner(draft, CPU))
 
-    def write_engine(self, onnx_file: Path, device: torch.device) -> ExportedFile:
-        self.progress("Building the engine", 0, 1)
+def _proposal_counts(
+    model: Model, asked: int | str | None, camera: Camera, device: torch.device, progress: Progress
+) -> tuple[int, int]:
+    """The graph's, and the stock model's."""
+    detector = model.detector(device if asked == "fit" else torch.device("cpu"))
+    stock = detector.stock_regions
+    if isinstance(asked, int) and asked > stock:
+        raise InputError(f"--proposals {asked} is more than the {stock} that {model.spec.arch} uses.")
+    if asked == "fit":
+        paths = camera.calibration_paths
+        return fit_proposals(detector, tracked(camera.frames(paths), len(paths), "Fitting proposals", progress)), stock
+    return int(asked or stock), stock
+
+
+def _has_fast_fp16(device: torch.device) -> bool:
+    return device.type == "cuda" and (5, 3) <= torch.cuda.get_device_capability() != SLOW_AT_FP16
+
+
+def _engine_drafts(drafter: Drafter, main: Draft, names: FileNames, cache: Path, try_fp16: bool) -> list[Draft]:
+    optional.tensorrt()
+    if try_fp16:
         try:
-            trt = optional.tensorrt()
-            engine = build_engine(onnx_file, trt)
-        except MissingDependencyError as error:
-            raise MissingDependencyError(f"Wrote {onnx_file}, but no engine. {error}") from error
-        path = onnx_file.with_suffix(Path(ENGINE_FILE).suffix)
-        if device.type != "cuda":
-            return self._publish(path, engine, None)
-        return self._publish(path, engine, lambda draft: EngineRunner(draft, self.model.spec.classes, trt))
-
-    def _publish(self, path: Path, content: bytes, open_draft: Callable[[Path], Runner] | None) -> ExportedFile:
-        self.progress(f"Checking {path.name}", 0, 1)
-        with replacing(path) as draft:
-            draft.write_bytes(content)
-            parity = Parity("not-run", "it was built but not executed, which needs a CUDA device")
-            if open_draft:
-                with open_draft(draft) as runner:
-                    parity = check_parity(runner, self.references)
-            if parity.status == "failed":
-                raise CheckFailedError(f"{path} was not written, because it fails its check: {parity.detail}.")
-        height, width = self.size
-        classes = self.model.spec.classes
-        write_manifest(
-            path,
-            Manifest(sha256=sha256(path), classes=classes, frame_width=width, frame_height=height, parity=parity),
-        )
-        return ExportedFile(path, parity)
+            half = drafter.onnx(names.onnx("fp16"), "fp16")
+            return [half, drafter.engine(names.engine, half, cache)]
+        except CheckFailedError as error:
+            log.warning("Falling back to fp32. In fp16, %s", error)
+    return [drafter.engine(names.engine, main, cache)]
 
 
-def _camera_size(frames: FrameFolder, paths: list[Path]) -> Size:
-    sizes = Counter(size_of(frame) for _, frame in frames.stream(paths))
-    if not sizes:
-        raise InputError(f"None of the frames sampled from {frames.folder} is readable.")
-    [((height, width), _)] = sizes.most_common(1)
-    if len(sizes) > 1:
-        log.warning(
-            "The frames in %s differ in size. Exporting for the commonest, %d×%d.",
-            frames.folder,
-            width,
-            height,
-        )
-    return height, width
+def _publish(drafts: list[Draft]) -> None:
+    with ExitStack() as stack:  # all are written before any is renamed, in case the disk fills
+        for draft in drafts:
+            stack.enter_context(replacing(draft.path)).write_bytes(draft.content)
+    for draft in drafts:
+        write_manifest(draft.path, draft.manifest)

@@ -2,26 +2,33 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from edge_sfda.data.frames import FrameFolder, spread
 from edge_sfda.data.geometry import resize
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device import sensors
+from edge_sfda.device.allocator import release_unused
+from edge_sfda.device.memory import PeakMemory
+from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError
-from edge_sfda.evaluation.runner import Runner
+from edge_sfda.evaluation.runner import TorchRunner
 from edge_sfda.progress import Progress, silent, tracked
 from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
 from edge_sfda.structures import size_of
-from edge_sfda_export.exporting import ENGINE_FILE, ONNX_FILE
+from edge_sfda_export.file_names import FileNames
 from edge_sfda_export.runners import open_runner
 
 DISTINCT_FRAMES = 16
 WARM_UP_CALLS = 5
+POWER_READINGS = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,13 @@ class Latency:
     p95_ms: float
     p99_ms: float
     fps: float
+    load_seconds: float  # up to the first result
+    peak_memory_bytes: int  # above what the process held before
+    gpu_memory_bytes: int
+    power_mode: str | None
+    celsius: float | None
+    watts: float | None
+    speed_up: float | None = None  # over the first checkpoint in the table
 
 
 def bench(
@@ -52,16 +66,15 @@ def bench(
         raise InputError(f"--calls must be at least 1, not {calls}.")
     if not models:
         run = Workspace(Path(runs)).latest_run()
-        models = [run / name for name in (MODEL_FILE, ONNX_FILE, ENGINE_FILE) if (run / name).exists()]
+        models = [run / MODEL_FILE, *FileNames(run).existing()]
     frames = FrameFolder(Path(images) if images else _sample_folder(models, Path(runs)))
     pixels = [frame for _, frame in frames.stream(spread(frames.paths, DISTINCT_FRAMES))]
     if not pixels:
         raise InputError(f"None of the frames sampled from {frames.folder} is readable.")
-    results = []
-    for model in models:
-        with open_runner(model, options, device) as runner:
-            results.append(_time(str(model), runner, pixels, calls, progress))
-    return results
+    rows = [_measure(model, pixels, calls, options, device, progress) for model in models]
+    if pytorch := next((row for row in rows if row.provider.startswith(TorchRunner.PROVIDER)), None):
+        rows = [replace(row, speed_up=pytorch.median_ms / row.median_ms) for row in rows]
+    return rows
 
 
 def _sample_folder(models: Sequence[str | Path], runs: Path) -> Path:
@@ -71,15 +84,52 @@ def _sample_folder(models: Sequence[str | Path], runs: Path) -> Path:
     raise InputError("Give --images: latency depends on what a frame shows, and these models belong to no run.")
 
 
-def _time(name: str, runner: Runner, frames: list[Tensor], calls: int, progress: Progress) -> Latency:
-    size = runner.frame_size or size_of(frames[0])
-    endless = cycle([resize(frame, size) for frame in frames])
-    for frame in islice(endless, WARM_UP_CALLS):
-        runner.infer(frame)
-    milliseconds = []
-    for frame in tracked(islice(endless, calls), calls, f"Timing {Path(name).name}", progress):
-        start = time.perf_counter()
-        runner.infer(frame)
-        milliseconds.append(1000 * (time.perf_counter() - start))
+def _measure(
+    model: str | Path, frames: list[Tensor], calls: int, options: ModelOptions, device: str, progress: Progress
+) -> Latency:
+    release_unused()
+    gpu_free, memory = _free_on_gpu(device), PeakMemory()
+    held_before, started = memory.bytes, time.perf_counter()
+    with memory:  # closed before the timing, which its thread would disturb
+        runner = open_runner(model, options, device)
+        size = runner.frame_size or size_of(frames[0])
+        endless = (resize(frame, size) for frame in cycle(frames))
+        runner.infer(next(endless))
+        load_seconds = time.perf_counter() - started
+        for frame in islice(endless, WARM_UP_CALLS):
+            runner.infer(frame)
+    milliseconds, watts = [], []
+    with runner:
+        for call, frame in enumerate(tracked(islice(endless, calls), calls, f"Timing {Path(model).name}", progress)):
+            start = time.perf_counter()
+            runner.infer(frame)
+            milliseconds.append(1000 * (time.perf_counter() - start))
+            if call % max(1, calls // POWER_READINGS) == 0 and (reading := sensors.watts()) is not None:
+                watts.append(reading)
+        gpu_bytes = max(0, gpu_free - _free_on_gpu(device, keep_cache=True))
     median, p95, p99 = np.percentile(milliseconds, [50, 95, 99]).tolist()
-    return Latency(name, runner.provider, size[1], size[0], calls, median, p95, p99, 1000 * calls / sum(milliseconds))
+    return Latency(
+        model=str(model),
+        provider=runner.provider,
+        frame_width=size[1],
+        frame_height=size[0],
+        calls=calls,
+        median_ms=median,
+        p95_ms=p95,
+        p99_ms=p99,
+        fps=1000 * calls / sum(milliseconds),
+        load_seconds=load_seconds,
+        peak_memory_bytes=memory.bytes - held_before,
+        gpu_memory_bytes=gpu_bytes,
+        power_mode=sensors.power_mode(),
+        celsius=sensors.celsius(),
+        watts=fmean(watts) if watts else None,
+    )
+
+
+def _free_on_gpu(device: str, keep_cache: bool = False) -> int:
+    if select_device(device).type != "cuda":
+        return 0
+    if not keep_cache:
+        torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]

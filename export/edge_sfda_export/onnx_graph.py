@@ -2,31 +2,59 @@
 
 import io
 import json
+import math
 import warnings
+from dataclasses import dataclass
 
 import onnx
 import torch
+from onnx import TensorProto
 
 from edge_sfda.detectors.model import Model
+from edge_sfda.detectors.protocol import Economies
 from edge_sfda.structures import Size
-from edge_sfda_export.tensors import INPUT, OUTPUTS
+from edge_sfda_export.tensors import INPUT, OUTPUTS, shape_of
 
 # The newest that TensorRT 10.3, on JetPack 6, is known to read.
 OPSET, IR_VERSION = 17, 8
 CLASSES_KEY = "edge_sfda.classes"
+LAYERS = ("Conv", "Gemm")
 
 
-def build_onnx(model: Model, frame_size: Size) -> bytes:
+@dataclass(frozen=True)
+class Graph:
+    """A float32 graph, and what a change of precision must know about it."""
+
+    proto: onnx.ModelProto
+    output_weights: frozenset[str]
+    can_pool_smoothly: bool
+
+    @property
+    def flags(self) -> frozenset[str]:
+        """Tensors that hold a single truth value."""
+        truths = (each for each in self.proto.graph.value_info if each.type.tensor_type.elem_type == TensorProto.BOOL)
+        return frozenset(each.name for each in truths if math.prod(shape_of(each)) == 1)
+
+    def is_output_layer(self, node: onnx.NodeProto) -> bool:
+        return node.op_type in LAYERS and node.input[1] in self.output_weights
+
+    @property
+    def hidden_layers(self) -> list[onnx.NodeProto]:
+        weights = {each.name for each in self.proto.graph.initializer} - self.output_weights
+        return [node for node in self.proto.graph.node if node.op_type in LAYERS and node.input[1] in weights]
+
+
+def trace(model: Model, frame_size: Size, economies: Economies) -> Graph:
     import onnxslim  # slow to import, and only export needs it
 
-    graph = model.detector(torch.device("cpu")).static_graph(frame_size)
+    network = model.detector(torch.device("cpu")).static_graph(frame_size, economies).requires_grad_(False)
     blank = torch.zeros(1, *frame_size, 3, dtype=torch.uint8)
     traced = io.BytesIO()
     with warnings.catch_warnings():
         # The tracer warns that shapes become constants, which is the point, and that it is the older exporter.
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            graph,
+            network,
             (blank,),
             traced,  # type: ignore[arg-type]
             input_names=[INPUT],
@@ -37,4 +65,6 @@ def build_onnx(model: Model, frame_size: Size) -> bytes:
     proto = onnxslim.slim(onnx.load_from_string(traced.getvalue()))
     proto.ir_version = IR_VERSION
     onnx.helper.set_model_props(proto, {CLASSES_KEY: json.dumps(model.spec.classes)})
-    return proto.SerializeToString()
+    exact = {parameter for layer in network.output_layers for parameter in layer.parameters()}
+    names = [name for name, parameter in network.named_parameters(remove_duplicate=False) if parameter in exact]
+    return Graph(proto, frozenset(names), network.can_pool_smoothly)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +21,24 @@ def has_cuda_provider() -> bool:
     return CUDA in optional.onnxruntime().get_available_providers()
 
 
+def session_options() -> Any:
+    options = optional.onnxruntime().SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # so that timings compare like with like
+    return options
+
+
 class OnnxRunner(Runner):
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, model: Path | bytes, device: torch.device) -> None:
         runtime = optional.onnxruntime()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()  # so that timings compare like with like
+        content, name = (str(model), model) if isinstance(model, Path) else (model, "the graph")
         self.provider = CUDA if device.type == "cuda" else CPU
         providers = [(CUDA, {"use_tf32": 0}), CPU] if self.provider == CUDA and has_cuda_provider() else [CPU]
         try:
-            self._session = runtime.InferenceSession(str(path), options, providers)
+            self._session = runtime.InferenceSession(content, session_options(), providers)
         except MemoryError:
             raise
         except Exception as error:  # its errors share no narrower base class
-            raise InputError(f"Cannot load {path} as ONNX: {error}") from error
+            raise InputError(f"Cannot load {name} as ONNX: {error}") from error
         if self.provider not in self._session.get_providers():
             raise MissingDependencyError(
                 "ONNX Runtime cannot use the GPU. Install the onnxruntime-gpu built for this CUDA version, "
@@ -40,7 +46,7 @@ class OnnxRunner(Runner):
             )
         metadata = self._session.get_modelmeta().custom_metadata_map
         if CLASSES_KEY not in metadata:
-            raise InputError(f"{path} was not written by `edge-sfda export`, so its tensors are unknown.")
+            raise InputError(f"{name} was not written by `edge-sfda export`, so its tensors are unknown.")
         self.classes = tuple(json.loads(metadata[CLASSES_KEY]))
         _, height, width, _ = self._session.get_inputs()[0].shape
         self.frame_size = height, width

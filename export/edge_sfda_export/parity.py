@@ -1,28 +1,52 @@
 """Does an exported file find the same boxes as stock PyTorch, on real frames?"""
 
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
+from torchvision.ops import box_iou
 
-from edge_sfda.data.frames import FrameFolder
 from edge_sfda.evaluation.runner import Runner
-from edge_sfda.structures import Detections, Size, size_of
+from edge_sfda.structures import Detections
 
-FRAMES_WITH_BOXES, EMPTY_FRAMES = 8, 2
-BOX_TOLERANCE = 0.5  # pixels
-SCORE_TOLERANCE = 0.005
-# Rounding can tip a box over the score threshold (0.05), so the faintest need no partner.
-COMPARED_ABOVE = 0.06
-# It can also tip a pair over an NMS threshold, which swaps one box for another.
-REQUIRED_SHARE = 0.98
+Precision = Literal["fp32", "fp16", "int8"]
+
+SAME_PLACE = 0.5  # pixels
+EMPTY_FRAMES = 2
+REFERENCE_BYTES = 200_000_000  # of frames held in memory
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A box above a score needs a partner of its class, with nearly its score and place."""
+
+    above: float  # rounding tips faint boxes over the model's threshold, so they need no partner
+    score: float
+    iou: float  # the overlap that will do in place of being within SAME_PLACE
+    share: float  # of the boxes; rounding also tips pairs over an NMS threshold, which swaps one box for another
+    frames: int  # with such boxes, to look for
+    fewest_boxes: int
+
+    def with_fewer_proposals(self) -> "Tolerance":
+        """A neighbouring proposal then stands in for many a box, and the faint ones go."""
+        return replace(TOLERANCES["int8"], above=0.5, share=min(self.share, 0.95))
+
+
+TOLERANCES: dict[Precision, Tolerance] = {
+    "fp32": Tolerance(above=0.06, score=0.005, iou=math.inf, share=0.98, frames=8, fewest_boxes=1),
+    "fp16": Tolerance(above=0.1, score=0.03, iou=0.8, share=0.95, frames=16, fewest_boxes=1),
+    "int8": Tolerance(above=0.3, score=0.1, iou=0.5, share=0.9, frames=24, fewest_boxes=10),
+}
 
 
 @dataclass(frozen=True)
 class Parity:
     status: Literal["passed", "failed", "not-run"]
     detail: str
+    provider: str | None = None  # that ran the file
 
 
 @dataclass(frozen=True)
@@ -31,45 +55,51 @@ class Reference:
     found: Detections
 
 
-def collect_references(runner: Runner, frames: FrameFolder, paths: list[Path], size: Size) -> list[Reference]:
-    """Run until enough frames of that size have had detections. Keep a few empty ones too."""
+def collect_references(runner: Runner, frames: Iterable[Tensor], tolerance: Tolerance) -> list[Reference]:
+    """Run until enough frames have had detections. Keep a few empty ones too, after those."""
     with_boxes: list[Reference] = []
     empty: list[Reference] = []
-    for _, frame in frames.stream(paths):
-        if size_of(frame) != size:
-            continue
+    for frame in frames:
         reference = Reference(frame, runner.infer(frame))
-        if len(reference.found.above(COMPARED_ABOVE)):
+        if len(reference.found.above(tolerance.above)):
             with_boxes.append(reference)
         elif len(empty) < EMPTY_FRAMES:
             empty.append(reference)
-        if len(with_boxes) == FRAMES_WITH_BOXES:
+        if len(with_boxes) >= min(tolerance.frames, REFERENCE_BYTES / frame.nbytes):
             break
     return with_boxes + empty
 
 
-def check_parity(runner: Runner, references: list[Reference]) -> Parity:
-    matched = compared = 0
-    for reference in references:
-        found = runner.infer(reference.frame)
-        if not (found.boxes.isfinite().all() and found.scores.isfinite().all()):
-            return Parity("failed", "it returns NaN or infinity")
-        for one, other in (
-            (reference.found, found),
-            (found, reference.found),
-        ):  # missing boxes, then extra ones
-            wanted = one.above(COMPARED_ABOVE)
-            compared += len(wanted)
-            matched += int(_has_partner(wanted, other).sum())
-    if not compared:
-        return Parity("not-run", "the model finds nothing in these frames, so they prove nothing")
-    detail = f"{matched / compared:.1%} of {(compared + 1) // 2} boxes on {len(references)} frames match PyTorch"
-    return Parity("passed" if matched >= REQUIRED_SHARE * compared else "failed", detail)
+def check_parity(runner: Runner, references: list[Reference], tolerance: Tolerance) -> Parity:
+    # A black frame ties all its scores, so its boxes cannot be compared. They must still be numbers.
+    black = [torch.zeros_like(reference.frame) for reference in references[:1]]
+    results = [runner.infer(frame) for frame in (*(reference.frame for reference in references), *black)]
+    if not all(found.boxes.isfinite().all() and found.scores.isfinite().all() for found in results):
+        return Parity("failed", "it returns NaN or infinity", runner.provider)
+    gaps = mutual_score_gaps([reference.found for reference in references], results, tolerance)
+    boxes, share = (len(gaps) + 1) // 2, float((gaps <= tolerance.score).double().mean())
+    detail = f"{share:.1%} of {boxes} boxes on {len(references)} frames match PyTorch"
+    if share < tolerance.share:
+        return Parity("failed", f"{detail}, and {tolerance.share:.0%} must", runner.provider)
+    if boxes < tolerance.fewest_boxes:
+        return Parity(
+            "not-run", f"{boxes} boxes score above {tolerance.above} in these frames, too few to prove anything"
+        )
+    return Parity("passed", detail, runner.provider)
 
 
-def _has_partner(wanted: Detections, offered: Detections) -> Tensor:
-    return (
-        (wanted.labels[:, None] == offered.labels)
-        & ((wanted.scores[:, None] - offered.scores).abs() <= SCORE_TOLERANCE)
-        & ((wanted.boxes[:, None] - offered.boxes).abs().amax(2) <= BOX_TOLERANCE)
-    ).any(1)
+def mutual_score_gaps(expected: list[Detections], found: list[Detections], tolerance: Tolerance) -> Tensor:
+    """For missing boxes and extra ones alike."""
+    pairs = [pair for both in zip(expected, found, strict=False) for pair in (both, both[::-1])]
+    return torch.cat([torch.empty(0), *(score_gaps(one, other, tolerance) for one, other in pairs)])
+
+
+def score_gaps(wanted: Detections, offered: Detections, tolerance: Tolerance) -> Tensor:
+    """How far each compared box's score is from that of a box of its class and place, or from zero without one."""
+    wanted = wanted.above(tolerance.above)
+    close = (wanted.boxes[:, None] - offered.boxes).abs().amax(2) <= SAME_PLACE
+    alike = (wanted.labels[:, None] == offered.labels) & (
+        close | (box_iou(wanted.boxes, offered.boxes) >= tolerance.iou)
+    )
+    partners = torch.cat([offered.scores * alike, torch.zeros(len(wanted), 1)], 1)
+    return (wanted.scores[:, None] - partners).abs().amin(1)

@@ -11,8 +11,8 @@ from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.evaluation.runner import Runner, TorchRunner
 from edge_sfda_export import optional
-from edge_sfda_export.engine_runner import EngineRunner
-from edge_sfda_export.manifest import read_manifest
+from edge_sfda_export.engine_runner import REBUILD, EngineRunner, this_platform
+from edge_sfda_export.manifest import read_manifest, why_stale
 from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
 
 log = logging.getLogger(__name__)
@@ -42,4 +42,7 @@ def _open_onnx(path: Path, device: torch.device, any_device: bool) -> Runner:
 def _open_engine(path: Path, device: torch.device) -> Runner:
     if device.type != "cuda":
         raise MissingDependencyError(f"{path} is a TensorRT engine, which runs only on a CUDA device.")
-    return EngineRunner(path, read_manifest(path).classes, optional.tensorrt())
+    trt, manifest = optional.tensorrt(), read_manifest(path)
+    if cause := why_stale(path, manifest, this_platform(trt)):
+        raise InputError(f"{path} is stale: {cause}. {REBUILD}")
+    return EngineRunner(path, manifest.classes, trt)

@@ -1,13 +1,46 @@
 """The tensors of an exported graph. docs/export.md describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+import onnx
 from torch import Tensor
 
 from edge_sfda.structures import Detections
 
 INPUT = "image"
 OUTPUTS = ("boxes", "scores", "labels", "count")
+MEANINGS = {
+    "image": "batch, height, width, RGB",
+    "boxes": "x1, y1, x2, y2 in frame pixels, best first",
+    "scores": "zero past count",
+    "labels": "index into classes",
+    "count": "rows that are real",
+}
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    meaning: str
+
+
+def layouts(tensors: Iterable[onnx.ValueInfoProto]) -> tuple[TensorLayout, ...]:
+    return tuple(
+        TensorLayout(
+            each.name,
+            onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type).name,
+            shape_of(each),
+            MEANINGS[each.name],
+        )
+        for each in tensors
+    )
+
+
+def shape_of(tensor: onnx.ValueInfoProto) -> tuple[int, ...]:
+    return tuple(axis.dim_value for axis in tensor.type.tensor_type.shape.dim)
 
 
 def to_input(frame: Tensor) -> Tensor:

@@ -29,27 +29,37 @@ class SingleMapHead(nn.Module):
         return F.relu(self.fc7(F.relu(projected + self.fc6.bias)))
 
 
-def region_features(
-    heads: RoIHeads, pyramid: Pyramid, image_height: int, regions: list[Tensor], static: bool = False
-) -> Tensor:
-    """(R, D) features of each image's regions, in order. `static` keeps to operations that export."""
+def region_features(heads: RoIHeads, pyramid: Pyramid, image_height: int, regions: list[Tensor]) -> Tensor:
+    """(R, D) features of each image's regions, in order."""
     head, device = heads.box_head, pyramid.cells.device
-    boxes, counts = torch.cat(regions).to(device), [int(own.shape[0]) for own in regions]
-    # Cells per pixel, rounded to a power of two as torchvision does. The coarsest map only proposes.
-    scales = [2.0 ** round(math.log2(height / image_height)) for height, _ in pyramid.sizes[:-1]]
-    cell_count, channels = math.prod(pyramid.sizes[0]), int(pyramid.cells.shape[1])
-    sparse = device.type == "cpu" and not static  # a GPU would wait while the non-zeros are counted
+    counts, scales = [len(own) for own in regions], map_scales(pyramid, image_height)
+    cell_count, channels = math.prod(pyramid.sizes[0]), pyramid.cells.shape[1]
+    sparse = device.type == "cpu"  # a GPU would wait while the non-zeros are counted
 
     if (
         isinstance(head, SingleMapHead)
         and cell_count <= pooling.COARSE_MAP_CELLS
         and (not sparse or pooling.projects_first(len(regions), cell_count, channels, sum(counts)))
     ):
-        matrices = pooling.pooling_matrix(boxes * scales[0], pyramid.sizes[0]).split(counts)
-        return head.finish(pooling.pool_and_project(pyramid.finest(), matrices, head.fc6.weight, sparse))
-    images = torch.cat([torch.full((count,), image) for image, count in enumerate(counts)]).to(device)
+        rows, columns = pooling.axis_weights(torch.cat(regions).to(device) * scales[0], pyramid.sizes[0])
+        return head.finish(pooling.pool_and_project(pyramid.finest(), rows, columns, counts, head.fc6.weight, sparse))
+    return head(gathered_bins(heads, pyramid, scales, regions, static=False).permute(0, 3, 1, 2))
+
+
+def map_scales(pyramid: Pyramid, image_height: int) -> list[float]:
+    """Cells per pixel, rounded to a power of two as torchvision does. The coarsest map only proposes."""
+    return [2.0 ** round(math.log2(height / image_height)) for height, _ in pyramid.sizes[:-1]]
+
+
+def gathered_bins(
+    heads: RoIHeads, pyramid: Pyramid, scales: list[float], regions: list[Tensor], static: bool
+) -> Tensor:
+    """(R, 7, 7, C) bins, each region's from the level that suits its size."""
+    device = pyramid.cells.device
+    boxes = torch.cat(regions).to(device)
+    images = torch.cat([torch.full((int(own.shape[0]),), image) for image, own in enumerate(regions)]).to(device)
     levels = _levels(heads.box_roi_pool, boxes, scales)
-    return head(pooling.gather_pool(pyramid, boxes * boxes.new_tensor(scales)[levels, None], images, levels, static))
+    return pooling.gather_pool(pyramid, boxes * boxes.new_tensor(scales)[levels, None], images, levels, static)
 
 
 def _levels(stock: MultiScaleRoIAlign, regions: Tensor, scales: list[float]) -> Tensor:

@@ -11,8 +11,8 @@ from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead
 from edge_sfda.detectors.faster_rcnn.losses import proposal_losses, region_losses, sample_anchors, sample_regions
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
-from edge_sfda.detectors.faster_rcnn.static_graph import StaticGraph
-from edge_sfda.detectors.protocol import Detector, Part, Sampling
+from edge_sfda.detectors.faster_rcnn.static_graph import StaticFasterRcnn
+from edge_sfda.detectors.protocol import Detector, Economies, Part, Sampling, StaticGraph
 from edge_sfda.detectors.spec import ModelSpec
 from edge_sfda.ops.recomputing import recompute_in_backward
 from edge_sfda.structures import Detections, Instances, Size, Target, size_of
@@ -59,6 +59,17 @@ class FasterRcnnDetector(Detector):
         counts = [len(boxes) for boxes in proposals]
         seen = zip(proposals, features.split(counts), logits.split(counts), strict=True)
         return [(Detections(*boxes), Instances(*nodes)) for boxes, nodes in zip(found, seen, strict=True)]
+
+    @torch.no_grad()
+    def detect_from_fewer(self, image: Tensor, counts: Sequence[int]) -> list[Detections]:
+        [(_, seen)] = self.observe([image])
+        heads = self.stages.roi_heads
+        logits, deltas = (each.cpu() for each in heads.box_predictor(seen.features))
+        found = (
+            heads.postprocess_detections(logits[:count], deltas[:count], [seen.regions[:count]], [size_of(image)])
+            for count in counts
+        )
+        return [Detections(boxes, scores, labels) for [boxes], [scores], [labels] in found]
 
     def losses(
         self,
@@ -115,8 +126,8 @@ class FasterRcnnDetector(Detector):
             own[TRANSPOSED] = own[TRANSPOSED].T
         return {key: own[key] for key in self._stock_keys}
 
-    def static_graph(self, frame_size: Size) -> nn.Module:
-        return StaticGraph(self.stages, frame_size, self.input_size(frame_size)).eval()
+    def static_graph(self, frame_size: Size, economies: Economies) -> StaticGraph:
+        return StaticFasterRcnn(self.stages, frame_size, self.input_size(frame_size), economies).eval()
 
     def _scene(self, images: Sequence[Tensor]) -> Scene:
         sizes = [size_of(image) for image in images]

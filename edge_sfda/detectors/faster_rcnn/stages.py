@@ -112,14 +112,14 @@ class Stages(nn.Module):
         own = torch.arange(len(rows), device=rows.device), anchors % per_cell
         return objectness.flatten(1)[own].float(), deltas.reshape(-1, per_cell, 4)[own].float()
 
-    def describe(self, scene: Scene, regions: list[Tensor], static: bool = False) -> Tensor:
+    def describe(self, scene: Scene, regions: list[Tensor]) -> Tensor:
         """(R, D) features of each image's regions, in order."""
         height, _ = self.padded_size(max(scene.sizes))
-        count = sum(int(own.shape[0]) for own in regions)
+        count = sum(map(len, regions))
         if self.precision == torch.bfloat16:
             regions = [*regions[:-1], F.pad(regions[-1], (0, 0, 0, -count % REGION_MULTIPLE))]
         with self._mixed_precision():
-            return region_features(self.roi_heads, scene.pyramid, height, regions, static)[:count].float()
+            return region_features(self.roi_heads, scene.pyramid, height, regions)[:count].float()
 
     def _feature_maps(self, activation: Tensor) -> list[Tensor]:
         body, outputs = self.backbone.body, {}

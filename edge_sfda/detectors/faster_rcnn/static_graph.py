@@ -4,27 +4,37 @@ Where torchvision drops a row, this keeps it and zeroes its score.
 """
 
 import math
+from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
+from edge_sfda.detectors.faster_rcnn.static_box_head import StaticBoxHead
+from edge_sfda.detectors.protocol import Economies, StaticGraph
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from edge_sfda.structures import Size, rescale_boxes
 
 SMALLEST_DETECTION = 0.01  # pixels, as in torchvision
+# Shares of the proposals. Each group reads the head's weights again, so there are few.
+GROUP_EDGES = (0, 1 / 6, 1 / 3, 2 / 3, 1)
 
 
-class StaticGraph(nn.Module):
-    def __init__(self, stages: Stages, frame_size: Size, input_size: Size) -> None:
+class StaticFasterRcnn(StaticGraph):
+    def __init__(self, stages: Stages, frame_size: Size, input_size: Size, economies: Economies) -> None:
         super().__init__()
         self.stages, self.frame_size, self.input_size = stages, frame_size, input_size
+        self.proposals = economies.proposals or stages.rpn._post_nms_top_n["testing"]
+        self.skips = economies.skip_empty and stages.rpn.score_thresh > 0  # without a threshold none is empty
+        self.box_head = StaticBoxHead(stages.roi_heads, economies.smooth_pooling)
+        self.output_layers = [stages.rpn.head.cls_logits, stages.rpn.head.bbox_pred, stages.roi_heads.box_predictor]
+        self.can_pool_smoothly = self.box_head.single_map
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         scene = self.stages.scene(self._prepare(image), [self.input_size])
         regions, is_real = self._propose(scene)
-        logits, deltas = self.stages.roi_heads.box_predictor(self.stages.describe(scene, [regions], static=True))
+        logits, deltas = self.stages.roi_heads.box_predictor(self._describe(scene, regions, is_real))
         boxes, scores, labels = self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
         found = (scores > 0).float()
         boxes = rescale_boxes(boxes, self.input_size, self.frame_size) * found[:, None]
@@ -36,7 +46,7 @@ class StaticGraph(nn.Module):
             pixels = F.interpolate(pixels, self.input_size, mode="bilinear")
         height, width = self.stages.padded_size(self.input_size)
         return F.pad(
-            self.stages.normalise(pixels / 255),
+            (pixels - 255 * self.stages.mean) * (1 / (255 * self.stages.std)),
             (0, width - self.input_size[1], 0, height - self.input_size[0]),
         )
 
@@ -54,8 +64,19 @@ class StaticGraph(nn.Module):
         boxes = self._clip(rpn.box_coder.decode_single(scene.deltas[0][rows], scene.anchors[rows]))
         odds = odds * ((odds >= rpn.score_thresh / (1 - rpn.score_thresh)) & _at_least(boxes, rpn.min_size)).float()
         odds = suppress_sorted(boxes.view(len(counts), -1, 4), odds.view(len(counts), -1), rpn.nms_thresh)
-        odds, rows = odds.flatten().topk(min(sum(counts), rpn._post_nms_top_n["testing"]))
+        odds, rows = odds.flatten().topk(min(sum(counts), self.proposals))
         return boxes[rows], (odds > 0).float()
+
+    def _describe(self, scene: Scene, regions: Tensor, is_real: Tensor) -> Tensor:
+        height, _ = self.stages.padded_size(self.input_size)
+        if not self.skips:
+            return self.box_head(scene.pyramid, height, regions)
+        groups = []
+        for start, end in pairwise(sorted({round(edge * int(regions.shape[0])) for edge in GROUP_EDGES})):
+            features = self.box_head(scene.pyramid, height, regions[start:end])
+            nothing = torch.zeros(end - start, int(features.shape[1]))
+            groups.append(torch.where(is_real[start] > 0, features, nothing))  # the real ones come first
+        return torch.cat(groups)
 
     def _detect(self, regions: Tensor, chances: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.stages.roi_heads

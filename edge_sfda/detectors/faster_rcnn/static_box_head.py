@@ -1,0 +1,41 @@
+"""The box head as it is exported. Bins stay channels-last, and the weights are rearranged to match."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models.detection.faster_rcnn import TwoMLPHead
+from torchvision.models.detection.roi_heads import RoIHeads
+
+from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead, gathered_bins, map_scales
+from edge_sfda.ops import roi_align as pooling
+from edge_sfda.ops.pyramid import Pyramid
+
+SMOOTH_MODES = 4  # per side, of 7; with 3 the benchmark models lose over 1 mAP50
+
+
+class StaticBoxHead(nn.Module):
+    """With `smooth`, a single-map head reads only the smoothest patterns of its bins, for a third of the work."""
+
+    modes: Tensor
+
+    def __init__(self, heads: RoIHeads, smooth: bool) -> None:
+        super().__init__()
+        self.heads, head, side = heads, heads.box_head, pooling.BINS_PER_SIDE
+        self.single_map = isinstance(head, SingleMapHead)
+        self.register_buffer(
+            "modes", pooling.smoothest_modes(SMOOTH_MODES) if smooth and self.single_map else torch.eye(side)
+        )
+        if isinstance(head, SingleMapHead | TwoMLPHead):
+            weight = (head.fc6.weight.T if self.single_map else head.fc6.weight).unflatten(1, (-1, side, side))
+            self.fc6_weight = nn.Parameter(torch.einsum("dcyx,iy,jx->dijc", weight, self.modes, self.modes).flatten(1))
+
+    def forward(self, pyramid: Pyramid, image_height: int, regions: Tensor) -> Tensor:
+        head, scales = self.heads.box_head, map_scales(pyramid, image_height)
+        if self.single_map:
+            rows, columns = pooling.axis_weights(regions * scales[0], pyramid.sizes[0])
+            bins = pooling.pool_by_axis(pyramid.finest()[0], self.modes @ rows, self.modes @ columns)
+        else:
+            bins = gathered_bins(self.heads, pyramid, scales, [regions], static=True)
+        if not isinstance(head, SingleMapHead | TwoMLPHead):
+            return head(bins.permute(0, 3, 1, 2))
+        return F.relu(head.fc7(F.relu(F.linear(bins.flatten(1), self.fc6_weight, head.fc6.bias))))

@@ -1,0 +1,145 @@
+"""Making each exported file in memory, and checking it against PyTorch."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+
+from edge_sfda.detectors.model import Model
+from edge_sfda.detectors.protocol import Economies
+from edge_sfda.device.budget import Budget
+from edge_sfda.errors import CheckFailedError
+from edge_sfda.evaluation.runner import Runner, TorchRunner
+from edge_sfda.progress import Progress
+from edge_sfda.runs.record import versions
+from edge_sfda_export import optional
+from edge_sfda_export.branching import with_branches
+from edge_sfda_export.calibration import measure_peaks
+from edge_sfda_export.camera import Camera
+from edge_sfda_export.engine_build import build_engine
+from edge_sfda_export.engine_runner import EngineRunner, this_platform
+from edge_sfda_export.half_precision import LARGEST_SAFE, to_fp16
+from edge_sfda_export.manifest import Manifest
+from edge_sfda_export.onnx_graph import Graph, trace
+from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
+from edge_sfda_export.parity import (
+    TOLERANCES,
+    Parity,
+    Precision,
+    Reference,
+    Tolerance,
+    check_parity,
+    collect_references,
+)
+from edge_sfda_export.sensitivity import quantise
+from edge_sfda_export.tensors import layouts
+
+CPU = torch.device("cpu")
+RANGE_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: Path  # that it is meant for
+    content: bytes
+    manifest: Manifest
+
+
+@dataclass
+class Drafter:
+    """Its drafts have not failed their check. One that does raises CheckFailedError."""
+
+    model: Model
+    model_sha256: str | None
+    camera: Camera
+    precision: Precision  # the coarsest that will be asked for
+    economies: Economies
+    trimmed: bool  # to fewer proposals than the stock model has
+    device: torch.device
+    budget: Budget
+    progress: Progress
+
+    def onnx(self, path: Path, precision: Precision) -> Draft:
+        references, graph = self._references, self._graph
+        proto, sensitive = graph.proto, tuple[str, ...]()
+        if precision == "fp16":
+            self._require_room_in_fp16(path)
+            proto = to_fp16(graph)
+        elif precision == "int8":
+            smoothed = self._trace(smooth_pooling=True) if graph.can_pool_smoothly else None
+            proto, graph, sensitive = quantise(graph, smoothed, self.camera, self.progress)
+        content = with_branches(proto, graph.flags).SerializeToString()
+        # A CPU computes float16 layers in float32, so it would hide some of their rounding.
+        device = self.device if precision == "fp16" and has_cuda_provider() else CPU
+        manifest = Manifest(
+            sha256=sha256(content).hexdigest(),
+            model_sha256=self.model_sha256,
+            classes=self.model.spec.classes,
+            frame_width=self.camera.size[1],
+            frame_height=self.camera.size[0],
+            inputs=layouts(proto.graph.input),
+            outputs=layouts(proto.graph.output),
+            precision=precision,
+            proposals=self.economies.proposals,
+            smooth_pooling=graph is not self._graph,
+            sensitive_layers=sensitive,
+            parity=self._check(path, OnnxRunner(content, device), references, precision),
+            versions=versions(),
+        )
+        return Draft(path, content, manifest)
+
+    def engine(self, path: Path, source: Draft, timing_cache: Path) -> Draft:
+        trt, on_gpu = optional.tensorrt(), self.device.type == "cuda"
+        self.__dict__.pop("_graph", None)  # the builder needs the room
+        self.progress("Building the engine", 0, 1)
+        content = build_engine(source.content, trt, self.budget, timing_cache if on_gpu else None, self.progress)
+        parity = Parity("not-run", "it was built but not executed, which needs a CUDA device")
+        if on_gpu:
+            runner = EngineRunner(content, self.model.spec.classes, trt)
+            parity = self._check(path, runner, self._references, source.manifest.precision)
+        manifest = replace(
+            source.manifest,
+            sha256=sha256(content).hexdigest(),
+            parity=parity,
+            onnx_file=source.path.name,
+            onnx_sha256=source.manifest.sha256,
+            platform=this_platform(trt),
+        )
+        return Draft(path, content, manifest)
+
+    @cached_property
+    def _references(self) -> list[Reference]:
+        self.progress("Running PyTorch", 0, 1)
+        with TorchRunner(self.model, CPU) as runner:
+            frames = self.camera.frames(self.camera.check_paths)
+            return collect_references(runner, frames, self._tolerance(self.precision))
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self._trace(smooth_pooling=False)
+
+    def _trace(self, smooth_pooling: bool) -> Graph:
+        self.progress("Writing ONNX", 0, 1)
+        return trace(self.model, self.camera.size, replace(self.economies, smooth_pooling=smooth_pooling))
+
+    def _tolerance(self, precision: Precision) -> Tolerance:
+        return TOLERANCES[precision].with_fewer_proposals() if self.trimmed else TOLERANCES[precision]
+
+    def _check(self, path: Path, runner: Runner, references: list[Reference], precision: Precision) -> Parity:
+        self.progress(f"Checking {path.name}", 0, 1)
+        with runner:
+            parity = check_parity(runner, references, self._tolerance(precision))
+        if parity.status == "failed":
+            hint = " Allow more --proposals." if self.trimmed else ""
+            raise CheckFailedError(f"{path} fails its check: {parity.detail}.{hint}")
+        return parity
+
+    def _require_room_in_fp16(self, path: Path) -> None:
+        frames = [reference.frame for reference in self._references[:RANGE_FRAMES]]
+        peak = max(measure_peaks(self._graph.proto, self._graph.hidden_layers, frames).values())
+        if peak > LARGEST_SAFE:
+            raise CheckFailedError(
+                f"{path} fails its check: activations reach {peak:.0f}, too near the end of float16."
+            )

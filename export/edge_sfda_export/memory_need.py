@@ -1,0 +1,26 @@
+"""Refusing an export that will not fit, before its slow part."""
+
+import math
+
+import torch
+
+from edge_sfda.detectors.model import Model
+from edge_sfda.device.budget import Budget, gigabytes
+from edge_sfda.errors import DoesNotFitError
+from edge_sfda.structures import Size
+
+# The tracer, the simplifier and ONNX Runtime each hold the weights in several forms. Both figures are measured.
+WEIGHT_COPIES = 9
+RUNTIME_BYTES = 100_000_000
+
+
+def require_room(model: Model, frame_size: Size, budget: Budget) -> None:
+    pixels = math.prod(model.detector(torch.device("meta")).input_size(frame_size))
+    weights = torch.float32.itemsize * sum(tensor.numel() for tensor in model.weights.values())
+    needed = budget.floor + RUNTIME_BYTES + WEIGHT_COPIES * weights + model.footprint.looking * pixels
+    if needed > budget.limit:
+        raise DoesNotFitError(
+            f"Exporting this model takes about {gigabytes(needed)}, and only {gigabytes(budget.limit)} may be used. "
+            "Free some memory, or raise --memory-budget.",
+            smallest_budget_bytes=needed,
+        )
