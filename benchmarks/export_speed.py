@@ -17,7 +17,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 from torchvision.models import get_model
 
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import Frames, spread
 from edge_sfda.detectors.model import load_model
 from edge_sfda.errors import EdgeSfdaError
 from edge_sfda_export import evaluate, export
@@ -58,7 +58,7 @@ def _table(args: argparse.Namespace, work: Path) -> None:
             continue
         files[name] = done.files[0].path
         notes[name] = f"{done.proposals} | {done.files[0].parity.status} | {time.perf_counter() - started:.0f}"
-    folder, labels = FrameFolder(args.test), args.test.with_suffix(".json")
+    folder, labels = Frames(args.test), args.test.with_suffix(".json")
     frames = [frame for _, frame in folder.stream(spread(folder.paths, args.frames))]
     runners = {name: open_runner(path, device="cpu").infer for name, path in files.items()}
     times = _median_milliseconds({"Stock ONNX": _stock_onnx(args.model, frames, work), **runners}, frames)

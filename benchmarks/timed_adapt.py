@@ -32,7 +32,7 @@ def main() -> None:
                 epochs=epochs,
                 memory_budget=args.memory_budget,
                 device=args.device,
-                progress=lambda *_: ticks.append(time.perf_counter()),
+                progress=lambda stage, *_: stage == "Training" and ticks.append(time.perf_counter()),
             ).record
     except DoesNotFitError as error:
         print(json.dumps({"refused": str(error)}))

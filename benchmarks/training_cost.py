@@ -13,7 +13,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from edge_sfda.data.frames import FrameFolder, read_frame, spread
+from edge_sfda.data.frames import Frames, spread
+from edge_sfda.data.stills import read_frame
 from edge_sfda.detectors.model import load_model
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
@@ -56,7 +57,7 @@ def prepare(name: str, scratch: Path, args: argparse.Namespace) -> tuple[Path, P
     frames = scratch / name
     frames.mkdir()
     if args.images:
-        pictures = map(Image.open, spread(FrameFolder(args.images).paths, count))
+        pictures = map(Image.open, spread(Frames(args.images).paths, count))
     else:
         pictures = (draw_scene(random.Random(seed)).picture for seed in range(count))
     for number, picture in enumerate(pictures):

@@ -16,7 +16,7 @@ from edge_sfda import adapt
 from edge_sfda.adaptation.contest import Contest
 from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
 from edge_sfda.data.coco import read_coco
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.detectors.model import Model
 from edge_sfda.device.select import select_device
 from edge_sfda.evaluation.average_precision import Truth, average_precision
@@ -90,7 +90,7 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
 
 def _audit(contest: Contest, shift: shifts.Shift, device: str) -> list[dict]:
     source = contest.source.model
-    contest.enter(ruined_models(source))
+    contest.enter(ruined_models(source), "ruined models")
     base = _quick_score(source, shift, device)
     return [
         {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(entry.model, shift, device) - base}
@@ -101,7 +101,7 @@ def _audit(contest: Contest, shift: shifts.Shift, device: str) -> list[dict]:
 def _quick_score(model: Model, shift: shifts.Shift, device: str) -> float:
     """mAP50 from batched inference, for the many models that are never saved."""
     labels, detector = read_coco(shift.labels, shift.test), model.detector(select_device(device))
-    images = input_images(detector, FrameFolder(shift.test), [frame.path for frame in labels.frames])
+    images = input_images(detector, Frames(shift.test), [frame.path for frame in labels.frames])
     passes = Passes(PIXELS_PER_PASS[detector.device.type])
     found = [each for each, _ in look(detector, (image for _, image in images), PLAIN, passes)]
     class_of = labels.class_of_category(model.spec.classes)

@@ -8,13 +8,17 @@ if TYPE_CHECKING:
     from edge_sfda.adaptation.job import Run
     from edge_sfda.adaptation.train import train
     from edge_sfda.detectors.spec import ModelOptions
+    from edge_sfda.device.doctor import doctor
+    from edge_sfda.runs.serving import rollback
 
-__all__ = ["ModelOptions", "Run", "adapt", "train"]
+__all__ = ["ModelOptions", "Run", "adapt", "doctor", "rollback", "train"]
 
 _HOMES = {
     "ModelOptions": "detectors.spec",
     "Run": "adaptation.job",
     "adapt": "adaptation.adapt",
+    "doctor": "device.doctor",
+    "rollback": "runs.serving",
     "train": "adaptation.train",
 }
 

@@ -11,6 +11,12 @@ class InputError(EdgeSfdaError):
     exit_code = 2
 
 
+class UnreadableFrameError(InputError):
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(f"Cannot read {path}: {cause}.")
+        self.cause = cause
+
+
 class DivergedError(InputError):
     """Training on this model and these frames reached a non-finite value."""
 
@@ -32,7 +38,7 @@ class DoesNotFitError(EdgeSfdaError):
 
 
 class CheckFailedError(EdgeSfdaError):
-    """An exported file disagrees with PyTorch."""
+    """An exported file disagrees with PyTorch, or a run may not be served."""
 
     exit_code = 5
 
@@ -43,9 +49,13 @@ class TryLaterError(EdgeSfdaError):
     exit_code = 75
 
 
-class MemoryFellError(TryLaterError):
-    """Other programs need the memory. The run is saved for `resume`."""
+class SuspendedError(TryLaterError):
+    """Stopped between two passes, where a run can be saved for `resume`."""
 
 
-class OverBudgetError(DoesNotFitError):
-    """The run outgrew its plan. It is saved for `resume`."""
+class MemoryFellError(SuspendedError):
+    """Other programs need the memory."""
+
+
+class OverBudgetError(DoesNotFitError, SuspendedError):
+    """The run outgrew its plan."""

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Marks a folder that edge-sfda made, so that its pictures are never taken for camera frames.
 OWN_FOLDER_MARK = ".edge-sfda"
+DRAFTS = ".*.partial"
 
 
 def is_own_folder(folder: Path) -> bool:
@@ -36,20 +37,30 @@ def claim_output_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a draft path that becomes `path`, in one step, only if the block succeeds."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    draft = path.with_name(DRAFTS.replace("*", f"{path.name}.{os.getpid()}"))
     try:
+        draft.touch(0o600 if private else 0o666)
         yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        sync(draft)
         draft.replace(path)
+        sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: object) -> None:
-    with replacing(path) as draft:
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: object, private: bool = False) -> None:
+    with replacing(path, private) as draft:
         draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 

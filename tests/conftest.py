@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from edge_sfda.detectors.model import load_model
@@ -19,6 +20,14 @@ from helpers import MOBILE, save_random_model
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+
+
+def pytest_collection_modifyitems(items):
+    """The first worker makes the demo and then uses it, while the others run the tests that do without."""
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
 
 
 def pytest_runtest_setup(item):
@@ -60,10 +69,12 @@ def graphs(random_models):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The folder of a full demo, which also gives the tests a trained model. See docs/development.md to keep it."""
-    folder = Path(os.environ.get("EDGE_SFDA_TEST_DEMO") or tmp_path_factory.mktemp("demo"))
-    if not (folder / "result.json").exists():
-        command = [sys.executable, "-m", "edge_sfda_cli", "demo", "--json", "--out", folder]
-        (folder / "result.json").write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    base = tmp_path_factory.getbasetemp()
+    folder = Path(os.environ.get("EDGE_SFDA_TEST_DEMO") or (base.parent if IN_WORKER else base) / "demo")
+    with FileLock(folder.with_suffix(".lock")):  # the workers share it
+        if not (folder / "result.json").exists():
+            command = [sys.executable, "-m", "edge_sfda_cli", "demo", "--json", "--out", folder]
+            (folder / "result.json").write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return folder
 
 

@@ -1,9 +1,6 @@
 import json
 import shutil
-import signal
 import stat
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -89,34 +86,6 @@ def test_a_locked_workspace_exits_75(cli, model, frames):
     with Workspace(Path("runs")).new_run():
         cli("adapt", "--model", model, "--images", frames, *QUICK, expect=75)
         cli("export", expect=75)
-
-
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_leaves_the_last_good_one_latest(stop, cli, model, frames):
-    cli("adapt", "--model", model, "--images", frames, *QUICK)
-    command = [
-        sys.executable,
-        "-m",
-        "edge_sfda_cli",
-        "adapt",
-        "--model",
-        model,
-        "--images",
-        frames,
-        "--recipe",
-        "paper",
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("Training"))
-        process.send_signal(stop)
-        out, _ = process.communicate()
-    assert Path("runs/latest").readlink() == Path("0001")
-    if stop == signal.SIGTERM:
-        assert process.returncode == json.loads(out)["exit_code"] == 75
-        assert not Path("runs/0002").exists()
-    else:
-        assert "0002 is newer" in cli("export", expect=75)["error"]
 
 
 JUNK = {

@@ -68,13 +68,12 @@ def test_the_summary_gives_a_next_command_that_a_shell_reads_back(model, frames,
     assert shlex.split(lines[-1]) == ["Next:", "edge-sfda", "export", "--runs", runs]
 
 
-def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_gpu_is_not(tmp_path, monkeypatch):
+def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_gpu_is_not(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert select_device("auto", tmp_path).type == "cpu"
+    assert select_device("auto").type == "cpu"
     with pytest.raises(MissingDependencyError, match="no NVIDIA GPU"):
-        select_device("cuda", tmp_path)
-    (tmp_path / "etc").mkdir()
-    (tmp_path / "etc/nv_tegra_release").touch()
+        select_device("cuda")
+    machine.become_jetson()
     with pytest.raises(MissingDependencyError, match="JetPack"):
-        select_device("auto", tmp_path)
-    assert select_device("cpu", tmp_path).type == "cpu"
+        select_device("auto")
+    assert select_device("cpu").type == "cpu"

@@ -10,7 +10,7 @@ import edge_sfda_export
 from edge_sfda import adapt, train
 from edge_sfda.adaptation.mean_teacher import MeanTeacher, self_train
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.detectors.faster_rcnn import stages
 from edge_sfda.detectors.model import load_model
 from edge_sfda.errors import DoesNotFitError
@@ -29,7 +29,7 @@ def test_mixed_precision_losses_are_close_to_the_cpus(arch, few_anchors, random_
     totals = []
     for device in (CPU, CUDA):
         torch.manual_seed(0)
-        objective = MeanTeacher(load_model(random_models(arch)), FrameFolder(frames), [], PAPER, bench(device))
+        objective = MeanTeacher(load_model(random_models(arch)), Frames(frames), [], PAPER, bench(device))
         [example] = objective.labeller.label({0: scene().to(device)}, epoch=0)
         totals.append(sum(objective.losses([replace(example, image=example.image / 255)]).values()).item())
     assert totals[1] == pytest.approx(totals[0], rel=0.1)
@@ -37,7 +37,7 @@ def test_mixed_precision_losses_are_close_to_the_cpus(arch, few_anchors, random_
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_both_recipes_train_on_cuda(arch, random_models, frames, tmp_path):
-    source, folder = load_model(random_models(arch)), FrameFolder(frames)
+    source, folder = load_model(random_models(arch)), Frames(frames)
     run = adapt(random_models(arch), frames, runs=tmp_path, recipe="paper", epochs=2, device="cuda")
     assert run.record.peak_cuda_bytes > 0
     compact = source.arranged(CUDA, compact=True)

@@ -12,7 +12,7 @@ from torchvision.ops import box_iou
 
 from edge_sfda.adaptation.mean_teacher import MeanTeacher
 from edge_sfda.adaptation.recipes import PAPER
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.detectors.faster_rcnn import losses, stages
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Sampling
@@ -47,7 +47,7 @@ def test_a_paper_step_has_the_losses_and_gradients_of_irg_on_stock_torchvision(
 ):
     monkeypatch.setattr(stages, "FEW_ANCHORS", 1000)  # the ResNet has more, as it does at real sizes
     path = random_models(arch)
-    ours = MeanTeacher(load_model(path), FrameFolder(frames), [], PAPER, bench())
+    ours = MeanTeacher(load_model(path), Frames(frames), [], PAPER, bench())
     stock = StockIrg(path, arch, 96)
     for own, theirs in zip(ours.graph.parameters(), stock.graph.parameters(), strict=True):
         theirs.data.copy_(own.data)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Economies
 from edge_sfda.errors import MissingDependencyError
@@ -120,7 +120,7 @@ def test_an_export_that_cannot_fit_is_refused_before_it_starts(cli, model, frame
 
 
 def test_calibration_and_the_check_share_no_frame(frames):
-    camera = Camera(FrameFolder(frames), calibrating=True)
+    camera = Camera(Frames(frames), calibrating=True)
     assert sorted(camera.calibration_paths + camera.check_paths) == sorted(frames.iterdir())
     assert len(camera.check_paths) == 3
 

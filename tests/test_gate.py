@@ -60,7 +60,7 @@ def test_fewer_frames_or_self_training_need_a_larger_gain():
 @given(st.integers(50, 320))
 def test_held_out_frames_come_in_blocks_and_are_never_trained_on(count):
     paths = [Path(f"{number:04d}") for number in range(count)]
-    training, held = split_in_time(paths, most_training=count)
+    training, held = split_in_time(paths)
     blocks = sum(1 for path in held if Path(f"{int(path.name) - 1:04d}") not in held)
     assert not set(training) & set(held)
     assert len(held) >= 12 and len(training) >= 0.6 * count

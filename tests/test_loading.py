@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import pickle
 import shutil
 import socket
 
@@ -175,3 +176,22 @@ def test_published_weights_come_from_the_cache_with_their_class_names(arch, eps,
     model = load_model(f"torchvision:{arch}")
     assert same_weights(model.weights, state)
     assert (model.spec.classes[1:4], model.spec.norm_eps) == (("person", "bicycle", "car"), eps)
+
+
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        (lambda path: path.write_bytes(b"\x80\x02cultralytics.nn.tasks\nDetectionModel\n."), "Ultralytics"),
+        (lambda path: torch.save({"model": {"proposal_generator.x": torch.ones(1)}}, path), "detectron2"),
+        (lambda path: path.write_bytes(pickle.dumps({"__author__": "Detectron2 Model Zoo"})), "detectron2"),
+        (lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path), "TorchScript"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
+        (lambda path: path.touch(), "empty file"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path), "some other model"),
+    ],
+)
+def test_a_foreign_file_is_named_for_what_it_is(write, kind, tmp_path):
+    write(tmp_path / "best.pt")
+    with pytest.raises(InputError, match=f"best.pt is .*{kind}"):
+        load_model(tmp_path / "best.pt")

@@ -25,7 +25,7 @@ class Regression:
     def losses(self, batch):
         return {"square": 50 * self.network(torch.stack([each.image for each in batch])).square().mean()}
 
-    def after_step(self):
+    def after_step(self, steps):
         pass
 
     def after_epoch(self):

@@ -142,9 +142,17 @@ def test_a_leaner_layout_trains_the_same_weights(lean, model, frames, tmp_path, 
 def test_the_run_is_first_to_die_and_reports_what_it_wrote(model, frames, tmp_path):
     before, during = budget.OOM_SCORE.read_text(), set()
     watch = lambda *_: during.add(budget.OOM_SCORE.read_text())  # noqa: E731
-    run = adapt(model, frames, runs=tmp_path, recipe=replace(DEFAULT, gating=None), epochs=1, progress=watch)
+    run = adapt(
+        model,
+        frames,
+        runs=tmp_path,
+        recipe=replace(DEFAULT, gating=None),
+        epochs=1,
+        checkpoint_every="1h",
+        progress=watch,
+    )
     assert (during, budget.OOM_SCORE.read_text()) == ({"1000\n"}, before)
-    files = [path for path in run.folder.rglob("*") if path.is_file() and path.name != "run.json"]
-    assert run.record.bytes_written == sum(path.stat().st_size for path in files)
+    files = [path for path in run.folder.rglob("*") if path.is_file() and path.stem not in ("run", "report")]
+    assert 0 < run.record.bytes_written - sum(path.stat().st_size for path in files) < 10**4  # the first checkpoint
     key = "roi_heads.box_head.fc6.weight"  # frozen, and held in half precision where the device has it
     assert torch.equal(load_model(run.model).weights[key], load_model(model).weights[key])

@@ -70,7 +70,8 @@ def test_a_run_with_its_teacher_on_disk_ends_the_same(starve, model, frames, tmp
     recipe = replace(PAPER, schedule=replace(PAPER.schedule, batch_size=3), sampling=DEFAULT.sampling, graph=None)
     settings = {"model": model, "images": frames, "recipe": recipe, "epochs": 2}
     whole = adapt(**settings, runs=tmp_path / "whole", device="cpu")
-    starve(4, 7, 11)  # in the second step, while labelling for the second epoch, and in the last step
+    # Each attempt first counts detections in six passes.
+    starve(9, 17, 26)  # in the second step, while labelling for the second epoch, and in the last step
     broken, stops = until_done(**settings, runs=tmp_path / "broken")
     assert (stops, broken.record.resumed_from_step) == (3, 3)
     assert same_weights(load_model(broken.model).weights, load_model(whole.model).weights)
@@ -79,7 +80,7 @@ def test_a_run_with_its_teacher_on_disk_ends_the_same(starve, model, frames, tmp
 def test_the_command_exits_75_and_resumes_only_the_same_work(cli, starve, model, frames):
     shutil.copytree(frames, "cam")
     command = ("adapt", "--model", model, "--images", "cam", *QUICK)
-    starve(5)
+    starve(10)
     assert "--resume" in cli(*command, expect=75)["error"]
     assert not Path("runs/latest").exists()
     assert "seed" in cli(*command, "--resume", "--seed", "1", expect=2)["error"]
@@ -91,14 +92,14 @@ def test_the_command_exits_75_and_resumes_only_the_same_work(cli, starve, model,
     assert (answer["run"], answer["resumed_from_step"], answer["images_trained"]) == ("runs/0001", 2, 6)
 
 
-def test_a_fresh_run_supersedes_a_stopped_one_even_if_its_checkpoint_is_damaged(cli, starve, model, frames):
+def test_a_fresh_run_supersedes_one_whose_checkpoint_is_damaged(cli, starve, model, frames):
     command = ("adapt", "--model", model, "--images", frames, *QUICK)
     starve(1)
     cli(*command, expect=75)
     Path("runs/0001/checkpoint.pt").write_bytes(b"PK")
-    assert "runs/0001/checkpoint.pt is damaged" in cli(*command, "--resume", expect=2)["error"]
-    assert cli(*command)["run"] == "runs/0002"
-    assert not Path("runs/0001/checkpoint.pt").exists()
+    answer = cli(*command, "--resume")
+    assert answer["run"] == "runs/0002" and "runs/0001/checkpoint.pt is damaged" in answer["stderr"]
+    assert not Path("runs/0001").exists()
 
 
 def test_resuming_starts_afresh_once_the_camera_has_replaced_the_frames(cli, starve, model, frames):

@@ -1,5 +1,7 @@
 """The commands. Each is one call of a public function, imported late so that --help stays quick."""
 
+import os
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +9,9 @@ import typer
 from typer import Argument, Option
 
 import edge_sfda
+from edge_sfda.device.sensors import HOTTEST
+from edge_sfda.durations import parse_duration
+from edge_sfda.runs import KEPT_RUNS
 from edge_sfda_cli import options as o
 from edge_sfda_cli import summaries
 from edge_sfda_cli.summaries import Report
@@ -27,37 +32,55 @@ def _print_version(wanted: bool) -> None:
 def overview(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
 ) -> None:
-    """Repair an object detector on the device, from unlabelled frames."""
+    """Repair an object detector on the device, from unlabelled frames.
+
+    Every option can come from a variable: EDGE_SFDA_MEMORY_BUDGET for --memory-budget, and so on.
+    """
 
 
 @app.command()
 def adapt(
     model: o.Model,
     images: o.Images,
+    more_images: o.MoreImages = None,
     recipe: Annotated[str, Option(metavar="default|paper|mean-teacher", help="How to adapt.")] = "default",
     epochs: o.Epochs = None,
     memory_budget: o.MemoryBudget = None,
+    time_budget: Annotated[str | None, Option(metavar="TIME", help="End within this time, such as 10m.")] = None,
+    duty_cycle: Annotated[float, Option(metavar="SHARE", help="Work for only this share of the time.")] = 1.0,
+    max_temperature: Annotated[float, Option(metavar="CELSIUS", help="Pause when the device is this hot.")] = HOTTEST,
+    checkpoint_every: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How often to save. Default: after 20s, then ever more rarely, up to 10m."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")] = False,
     runs: o.Runs = o.DEFAULT_RUNS,
     arch: o.Arch = None,
     classes: o.Classes = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     seed: o.Seed = 0,
     json: o.Json = False,
 ) -> Report:
     """Adapt a detector to unlabelled frames."""
-    options = o.model_options(arch, classes, min_size, max_size)
+    ends = time_budget and time.monotonic() + parse_duration(time_budget, "--time-budget")
+    options = o.model_options(arch, classes, min_size, max_size, pixel_range)
+    job = edge_sfda.adapt  # importing torch takes seconds, which count
     with terminal() as progress:
-        run = edge_sfda.adapt(
+        run = job(
             model,
-            images,
+            images + (more_images or []),
             runs=runs,
             recipe=recipe,
             epochs=epochs,
             memory_budget=memory_budget,
+            time_budget=max(ends - time.monotonic(), 1e-3) if ends else None,
+            duty_cycle=duty_cycle,
+            max_temperature=max_temperature,
             resume=resume,
+            checkpoint_every=checkpoint_every,
             options=options,
             device=device,
             seed=seed,
@@ -85,13 +108,16 @@ def export(
     classes: o.Classes = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     json: o.Json = False,
 ) -> Report:
     """Export the latest run, or --model, to ONNX and TensorRT."""
     import edge_sfda_export
 
-    options = o.model_options(arch, classes, min_size, max_size)
+    if out is None and model and model == os.environ.get(o.variable_of("--model")):
+        model = images = None  # one environment serves adapt and export, and these were meant for adapt
+    options = o.model_options(arch, classes, min_size, max_size, pixel_range)
     with terminal() as progress:
         done = edge_sfda_export.export(
             model,
@@ -121,13 +147,14 @@ def bench(
     arch: o.Arch = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     json: o.Json = False,
 ) -> Report:
     """Time models side by side."""
     import edge_sfda_export
 
-    options = o.model_options(arch, None, min_size, max_size)
+    options = o.model_options(arch, None, min_size, max_size, pixel_range)
     with terminal() as progress:
         rows = edge_sfda_export.bench(
             models or (), images, runs=runs, calls=calls, options=options, device=device, progress=progress
@@ -138,19 +165,20 @@ def bench(
 @app.command("eval")
 def evaluate(
     model: o.AnyModel,
-    images: o.Images,
+    images: o.LabelledImages,
     labels: o.Labels,
     arch: o.Arch = None,
     classes: o.Classes = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     json: o.Json = False,
 ) -> Report:
     """Score a model against labelled frames."""
     import edge_sfda_export
 
-    options = o.model_options(arch, classes, min_size, max_size)
+    options = o.model_options(arch, classes, min_size, max_size, pixel_range)
     with terminal() as progress:
         scores = edge_sfda_export.evaluate(model, images, labels, options=options, device=device, progress=progress)
     return summaries.of_scores(scores)
@@ -161,28 +189,36 @@ def predict(
     model: o.AnyModel,
     images: o.Images,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the pictures and detections.json.")],
+    more_images: o.MoreImages = None,
     draw_above: Annotated[float, Option(min=0, max=1, help="Draw the boxes that score above this.")] = 0.5,
     arch: o.Arch = None,
     classes: o.Classes = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     json: o.Json = False,
 ) -> Report:
     """Draw and list what a model finds."""
     import edge_sfda_export
 
-    options = o.model_options(arch, classes, min_size, max_size)
+    options = o.model_options(arch, classes, min_size, max_size, pixel_range)
     with terminal() as progress:
         done = edge_sfda_export.predict(
-            model, images, out, draw_above=draw_above, options=options, device=device, progress=progress
+            model,
+            images + (more_images or []),
+            out,
+            draw_above=draw_above,
+            options=options,
+            device=device,
+            progress=progress,
         )
     return summaries.of_predictions(done)
 
 
 @app.command()
 def train(
-    images: o.Images,
+    images: o.LabelledImages,
     labels: o.Labels,
     model: o.OptionalModel = None,
     epochs: o.Epochs = None,
@@ -191,12 +227,13 @@ def train(
     classes: o.Classes = None,
     min_size: o.MinSize = None,
     max_size: o.MaxSize = None,
+    pixel_range: o.PixelRange = None,
     device: o.Device = "auto",
     seed: o.Seed = 0,
     json: o.Json = False,
 ) -> Report:
     """Train on labelled frames, from --model or from scratch."""
-    options = o.model_options(arch, classes, min_size, max_size)
+    options = o.model_options(arch, classes, min_size, max_size, pixel_range)
     with terminal() as progress:
         run = edge_sfda.train(
             images,
@@ -210,6 +247,35 @@ def train(
             progress=progress,
         )
     return summaries.of_run(run)
+
+
+@app.command()
+def promote(
+    force: Annotated[bool, Option("--force", help="Promote whatever the gate and the parity checks said.")] = False,
+    keep: Annotated[int, Option(min=1, help="Remove old runs beyond this many.")] = KEPT_RUNS,
+    runs: o.Runs = o.DEFAULT_RUNS,
+    device: o.Device = "auto",
+    json: o.Json = False,
+) -> Report:
+    """Point the `current` link at the latest run, if it has earned that."""
+    import edge_sfda_export
+
+    with terminal() as progress:
+        return summaries.of_switch(
+            edge_sfda_export.promote(runs, force=force, keep=keep, device=device, progress=progress)
+        )
+
+
+@app.command()
+def rollback(runs: o.Runs = o.DEFAULT_RUNS, json: o.Json = False) -> Report:
+    """Point the `current` link back at the run before."""
+    return summaries.of_switch(edge_sfda.rollback(runs))
+
+
+@app.command()
+def doctor(runs: o.Runs = o.DEFAULT_RUNS, device: o.Device = "auto", json: o.Json = False) -> Report:
+    """Check this device, and say how to fix each fault."""
+    return summaries.of_diagnosis(edge_sfda.doctor(runs, device))
 
 
 @app.command()

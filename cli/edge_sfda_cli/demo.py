@@ -7,14 +7,14 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from edge_sfda import ModelOptions, adapt, train
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda import ModelOptions, adapt, optional, train
+from edge_sfda.data.frames import Frames, spread
 from edge_sfda.data.geometry import resize
 from edge_sfda.evaluation.drawing import draw
 from edge_sfda.files import claim_output_folder
 from edge_sfda.progress import Progress, silent
 from edge_sfda_cli.scenes import HEIGHT, WIDTH, write_scenes
-from edge_sfda_export import bench, evaluate, export, optional
+from edge_sfda_export import bench, evaluate, export
 from edge_sfda_export.latency import Latency
 from edge_sfda_export.runners import open_runner
 
@@ -70,11 +70,11 @@ def run_demo(out: Path, *, device: str = "auto", seed: int = 0, progress: Progre
     latency = bench(runs=out / "runs", device=device, progress=progress)
     picture = out / "before-after.png"
     rows = {f"Before: {scores[1]:.1f} mAP50": source.model, f"After: {scores[2]:.1f} mAP50": onnx.path}
-    _comparison(rows, FrameFolder(fog), device).save(picture)
+    _comparison(rows, Frames(fog), device).save(picture)
     return Demo(scores[0], scores[1], scores[2], adapted.record.verdict, latency, picture, time.perf_counter() - start)
 
 
-def _comparison(rows: dict[str, Path], frames: FrameFolder, device: str) -> Image.Image:
+def _comparison(rows: dict[str, Path], frames: Frames, device: str) -> Image.Image:
     width, height = WIDTH * PICTURE_ZOOM, HEIGHT * PICTURE_ZOOM
     sheet = Image.new("RGB", (PICTURE_FRAMES * (width + GAP) - GAP, len(rows) * (CAPTION_HEIGHT + height)), "white")
     for row, (caption, model) in enumerate(rows.items()):

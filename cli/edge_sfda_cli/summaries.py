@@ -12,7 +12,9 @@ from edge_sfda_cli.options import DEFAULT_RUNS
 
 if TYPE_CHECKING:
     from edge_sfda import Run
+    from edge_sfda.device.doctor import Diagnosis
     from edge_sfda.evaluation.scoring import Scores
+    from edge_sfda.runs.serving import Switch
     from edge_sfda_cli.demo import Demo
     from edge_sfda_export.exporting import Export
     from edge_sfda_export.inference import Predictions
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 class Report:
     data: dict[str, object]
     text: str
+    exit_code: int = 0
 
 
 def of_run(run: Run) -> Report:
@@ -33,14 +36,15 @@ def of_run(run: Run) -> Report:
     lines = [
         f"Verdict: {record.verdict}",
         *(f"  {reason}" for reason in record.reasons),
-        f"Trained on {record.images_trained} images from {record.frames} frames in "
+        f"Trained on {record.images_trained} images from {record.frames_used} of {record.frames} frames in "
         f"{timedelta(seconds=round(record.seconds))}. Peak memory: {memory}. "
         f"Written: {record.bytes_written / 1e6:.0f} MB.",
         *_skipped(record.skipped_files),
-        f"Model: {run.model}",
-        f"Next:  {_command('export', run.folder.parent)}",
+        f"Model:  {run.model}",
+        f"Report: {run.report}",
+        f"Next:   {_command('export', run.folder.parent)}",
     ]
-    return Report({"run": run.folder, "model": run.model, **asdict(record)}, "\n".join(lines))
+    return Report({"run": run.folder, "model": run.model, "report": run.report, **asdict(record)}, "\n".join(lines))
 
 
 def of_export(done: Export) -> Report:
@@ -91,6 +95,25 @@ def of_predictions(done: Predictions) -> Report:
         f"Detections: {done.detections_file}",
     ]
     return Report(asdict(done), "\n".join(lines))
+
+
+def of_switch(switch: Switch) -> Report:
+    lines = [switch.reason]
+    if switch.changed and switch.previous:
+        lines.append(f"`{_command('rollback', switch.current.parent)}` would go back to {switch.previous}.")
+    if switch.pruned:
+        lines.append(f"Removed old runs: {', '.join(run.name for run in switch.pruned)}.")
+    return Report(asdict(switch), "\n".join(lines))
+
+
+def of_diagnosis(diagnosis: Diagnosis) -> Report:
+    lines, data = [], asdict(diagnosis)
+    for check in diagnosis.checks:
+        lines.append(f"{check.status:8}{check.name:13}{check.found}")
+        lines += [f"{'':21}Fix: {check.fix}"] if check.fix else []
+    if faults := [check.name for check in diagnosis.checks if check.status == "fault"]:
+        data["error"] = f"These need fixing: {', '.join(faults)}."
+    return Report(data, "\n".join(lines), diagnosis.exit_code)
 
 
 def of_demo(done: Demo) -> Report:

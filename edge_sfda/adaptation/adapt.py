@@ -1,50 +1,68 @@
 """The main job: adapt a detector to unlabelled frames."""
 
 import logging
+import math
 from dataclasses import asdict
 from pathlib import Path
 
+from edge_sfda.adaptation.deadline import Deadline, OutOfTimeError
 from edge_sfda.adaptation.gated import adapt_gated
-from edge_sfda.adaptation.job import Run, open_job
+from edge_sfda.adaptation.job import Job, Run, open_job
 from edge_sfda.adaptation.memory_need import Workload
 from edge_sfda.adaptation.memory_plan import choose_plan
+from edge_sfda.adaptation.outcome import NO_TIME, Outcome
 from edge_sfda.adaptation.recipes import Recipe, find_recipe
+from edge_sfda.adaptation.supervisor import Supervisor
 from edge_sfda.adaptation.ungated import adapt_ungated
 from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.data import selection
 from edge_sfda.data.batching import Passes
-from edge_sfda.data.frames import FrameFolder
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.data.frames import Frames, Sources
+from edge_sfda.detectors.model import Model, load_model
+from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, read_description
 from edge_sfda.device.allocator import cuda_cap, host_allocator
 from edge_sfda.device.budget import Budget, first_to_die, parse_budget
+from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
+from edge_sfda.device.sensors import HOTTEST
+from edge_sfda.durations import parse_duration
 from edge_sfda.progress import Progress, silent
-from edge_sfda.runs.workspace import TEACHER_FILE
+from edge_sfda.runs.workspace import MODEL_FILE, TEACHER_FILE, Workspace
 
 log = logging.getLogger(__name__)
+
+SECONDS_PER_CANDIDATE, FEWEST_CANDIDATES = 0.2, 300  # of a time budget; decoding one takes about a tenth of that
+FRAMES_PER_CHECK = 16
 
 
 def adapt(
     model: str | Path,
-    images: str | Path,
+    images: Sources,
     *,
     runs: str | Path = "runs",
     recipe: str | Recipe = "default",
     epochs: int | None = None,
     memory_budget: str | int | None = None,
+    time_budget: str | float | None = None,
+    duty_cycle: float = 1.0,
+    max_temperature: float = HOTTEST,
     resume: bool = False,
+    checkpoint_every: str | float | None = None,
     options: ModelOptions = NO_OPTIONS,
     device: str = "auto",
     seed: int = 0,
     progress: Progress = silent,
 ) -> Run:
-    """Adapt `model` to the frames under `images`, in a new run folder of the workspace `runs`.
+    """Adapt `model` to the frames in `images`, in a new run folder of the workspace `runs`.
 
     `memory_budget` is a number of bytes or a size such as "1.5GB". It covers the whole process.
+    `time_budget` and `checkpoint_every` are seconds, or text such as "10m".
     """
-    chosen = find_recipe(recipe, epochs)
+    deadline = Deadline(math.inf if time_budget is None else parse_duration(time_budget, "--time-budget"))
+    save_every = None if checkpoint_every is None else parse_duration(checkpoint_every, "--checkpoint-every")
+    chosen, pacing = find_recipe(recipe, epochs), Pacing(duty_cycle, max_temperature)
     asked = None if memory_budget is None else parse_budget(memory_budget)
-    frames = FrameFolder(Path(images))
+    frames = Frames(images)
     hardware = select_device(device)
     settings = {"recipe": recipe if isinstance(recipe, str) else "custom", **asdict(chosen)}
 
@@ -54,25 +72,55 @@ def adapt(
     ):
         budget = Budget(asked, hardware, job.peak)
         with host_allocator(release="all"):
-            source = load_model(model, options)
-            job.require_same({"model_description": asdict(source.spec)})
+            source = _for_this_camera(load_model(model, options), job)
+            if not job.earlier:
+                affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
+                frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
             workload = Workload(source, frames.paths, chosen, hardware)
             plan = choose_plan(workload, chosen, budget, job.memory_plan)
             job.memory_plan, chosen = asdict(plan), plan.applied_to(chosen)
             log.info("%s", plan)
-            job.begin()
             source = source.arranged(hardware, chosen.compact)
 
-        passes = Passes(plan.layout.pixels_per_pass, budget.check)
+        supervisor = Supervisor(budget, deadline, pacing, job.save, save_every)
+        passes = Passes(plan.layout.pixels_per_pass, supervisor.between_passes)
         teacher_file = job.folder / TEACHER_FILE if plan.layout.park_teacher else None
         bench = Workbench(
-            hardware, passes, plan.layout.recompute, teacher_file, job.count_written, progress, job.checkpoint
+            hardware, passes, plan.layout.recompute, teacher_file, job.count_written, progress, job.checkpoint, deadline
         )
         for_gpu = budget.left() - workload.runtime_bytes - workload.decoding_bytes
-        with host_allocator(plan.layout.release), cuda_cap(hardware, for_gpu):
-            if chosen.gating:
-                outcome = adapt_gated(source, frames, chosen, chosen.gating, bench)
-            else:
-                outcome = adapt_ungated(source, frames, chosen, bench)
+        with supervisor.saving_when_stopped(), host_allocator(plan.layout.release), cuda_cap(hardware, for_gpu):
+            outcome = _run(source, chosen, job, bench)
         with host_allocator(release="all"):
-            return job.finish(outcome)
+            return job.finish(outcome, pacing.paused_seconds)
+
+
+def _for_this_camera(source: Model, job: Job) -> Model:
+    """Deep frames keep the range of the workspace's earlier runs, which the camera pipeline is set up for."""
+    job.require_same({"model_description": asdict(source.spec)})
+    if job.earlier:
+        return source.for_range(job.frames.pixel_range)
+    earlier = (read_description(run / MODEL_FILE).pixel_range for run in Workspace(job.folder.parent).by_standing())
+    return source.for_range(job.frames.fix_range(source.spec.pixel_range, filter(None, earlier)))
+
+
+def _run(source: Model, recipe: Recipe, job: Job, bench: Workbench) -> Outcome:
+    frames = job.frames
+
+    def examined(done: int) -> None:
+        bench.progress("Choosing frames", done, len(frames.paths))
+        if done % FRAMES_PER_CHECK == 0:
+            bench.passes.before_each()
+
+    try:
+        # The gate would count repeats as evidence again and again.
+        if not job.earlier and (recipe.gating or len(frames.paths) > recipe.most_frames):
+            frames.use(selection.varied_frames(frames, recipe.most_frames, examined))
+        job.begin()
+        job.save()
+        if recipe.gating:
+            return adapt_gated(source, frames, recipe, recipe.gating, bench)
+        return adapt_ungated(source, frames, recipe, bench)
+    except OutOfTimeError:
+        job.begin()
+        return Outcome(source, "kept-source", [NO_TIME])

@@ -4,18 +4,24 @@ import hashlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import torch
+
 from edge_sfda.adaptation import gate
-from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT
-from edge_sfda.adaptation.job import Outcome
+from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, MOST_HELD_OUT
 from edge_sfda.adaptation.loop import History
+from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.batching import batched
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.batching import PIXELS_PER_PASS, Passes, batched
+from edge_sfda.data.frames import Frames
+from edge_sfda.data.selection import varied_frames
 from edge_sfda.detectors.checkpoint import first_non_finite
 from edge_sfda.detectors.model import Model
 from edge_sfda.errors import InputError
 from edge_sfda.methods.views import look, stored_images
-from edge_sfda.structures import Detections
+from edge_sfda.progress import Progress
+from edge_sfda.runs.comparison import Compared
+from edge_sfda.runs.record import Verdict
+from edge_sfda.structures import Detections, Size, size_of
 
 JUDGED_TOGETHER = 8  # frames
 
@@ -26,7 +32,7 @@ class _Entry:
     model: Model
     self_trained: bool = False
     sightings: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
-    judgement: gate.Judgement = field(default_factory=lambda: gate.Judgement(-1.0, [], 0.0, 0.0))
+    judgement: gate.Judgement = field(default_factory=lambda: gate.Judgement.refusal("there was no time to judge it"))
 
 
 class Contest:
@@ -36,10 +42,11 @@ class Contest:
     overwritten some, every model looks at the new ones: all are always judged on the same pixels.
     """
 
-    def __init__(self, source: Model, frames: FrameFolder, held_out: list[Path], bench: Workbench) -> None:
+    def __init__(self, source: Model, frames: Frames, held_out: list[Path], bench: Workbench) -> None:
         self.frames, self.held_out, self.bench = frames, held_out, bench
         self.source, self.entries = _Entry("the source model", source), list[_Entry]()
         self.baseline: gate.Survey = []
+        self._judged: dict[bytes, tuple[Path, Size]] = {}
 
     @property
     def winner(self) -> _Entry | None:
@@ -54,22 +61,22 @@ class Contest:
     def anything_found(self) -> bool:
         return self.winner is not None or gate.boxes_per_frame(self.baseline) > 0
 
-    def enter(self, candidates: dict[str, Model], self_trained: bool = False) -> None:
+    def enter(self, candidates: dict[str, Model], subject: str, self_trained: bool = False) -> None:
         self.entries += [_Entry(name, model, self_trained) for name, model in candidates.items()]
         sound = []
         for entry in self.entries:
             if key := first_non_finite(entry.model.weights):
-                entry.judgement = gate.Judgement(-1.0, [f"its {key} is not finite"], 0.0, 0.0)
+                entry.judgement = gate.Judgement.refusal(f"its {key} is not finite")
             else:
                 sound.append(entry)
-        seen = self._survey([self.source, *sound], "the self-trained model" if self_trained else "starting points")
+        seen = self._survey([self.source, *sound], subject)
         if len(seen) < FEWEST_HELD_OUT:  # too many have vanished, so only the earlier judgements stand
             if not self.baseline:
-                raise InputError(f"The frames in {self.frames.folder} have vanished.")
+                raise InputError(f"The frames in {self.frames} have vanished.")
             for entry in self.entries[-len(candidates) :]:
-                entry.judgement = gate.Judgement(-1.0, ["the frames to judge it by have vanished"], 0.0, 0.0)
+                entry.judgement = gate.Judgement.refusal("the frames to judge it by have vanished")
             return
-        self.baseline = [self.source.sightings[frame] for frame in seen]
+        self._judged, self.baseline = seen, [self.source.sightings[frame] for frame in seen]
         for entry in sound:
             survey = [entry.sightings[frame] for frame in seen]
             entry.judgement = gate.judge(survey, self.baseline, entry.model.spec.classes, entry.self_trained)
@@ -91,22 +98,41 @@ class Contest:
             if entry.judgement.objections:
                 reasons.append(f"Refused {entry.name}: {'; '.join(entry.judgement.objections)}.")
         candidates = [{"name": entry.name, **asdict(entry.judgement)} for entry in self.entries]
-        findings = {"held_out_frames": count, "candidates": candidates}
-        return Outcome(self.best, "adapted" if self.winner else "kept-source", reasons + remarks, history, findings)
+        findings = {"held_out_frames": count, "candidates": candidates, "chosen": self.winner and self.winner.name}
+        comparison = [
+            Compared(*place, self.source.sightings[frame][0], self.winner.sightings[frame][0] if self.winner else None)
+            for frame, place in self._judged.items()
+        ]
+        verdict: Verdict = "adapted" if self.winner else "kept-source"
+        return Outcome(self.best, verdict, reasons + remarks, history, findings, comparison)
 
-    def _survey(self, entries: list[_Entry], subject: str) -> list[bytes]:
-        """Show each model the frames that it has not seen. Returns the hashes of the frames as they are now."""
-        bench, seen = self.bench, dict[bytes, None]()
+    def _survey(self, entries: list[_Entry], subject: str) -> dict[bytes, tuple[Path, Size]]:
+        """Show each model the frames that it has not seen. Returns the frames as they are now, by their hashes."""
+        bench, seen = self.bench, dict[bytes, tuple[Path, Size]]()
         detectors = [entry.model.detector(bench.device) for entry in entries]
         bench.progress(f"Judging {subject}", 0, len(self.held_out))
         for group in batched(stored_images(detectors[0], self.frames, self.held_out), JUDGED_TOGETHER):
-            images = {hashlib.sha256(image.numpy().tobytes()).digest(): image.to(bench.device) for _, image in group}
+            hashed = {hashlib.sha256(image.numpy().tobytes()).digest(): (path, image) for path, image in group}
+            images = {frame: image.to(bench.device) for frame, (_, image) in hashed.items()}
             for entry, detector in zip(entries, detectors, strict=True):
                 new = {frame: image for frame, image in images.items() if frame not in entry.sightings}
                 views = [
                     [found for found, _ in look(detector, new.values(), view, bench.passes)] for view in gate.VIEWS
                 ]
                 entry.sightings |= zip(new, zip(*views, strict=True), strict=True)
-            seen |= dict.fromkeys(images)
+            seen |= {frame: (path, size_of(image)) for frame, (path, image) in hashed.items()}
             bench.progress(f"Judging {subject}", len(seen), len(self.held_out))
-        return list(seen)
+        return seen
+
+
+def objections_to(
+    challenger: Model, holder: Model, frames: Frames, device: torch.device, progress: Progress
+) -> list[str]:
+    """Why the gate would not put one finished model in another's place. Both must take the same input."""
+    distinct = varied_frames(frames, MOST_HELD_OUT)
+    if len(distinct) < FEWEST_HELD_OUT:
+        return [f"only {len(distinct)} of them differ from one another"]
+    bench = Workbench(device, Passes(PIXELS_PER_PASS[device.type]), progress=progress)
+    contest = Contest(holder.arranged(device), frames, distinct, bench)
+    contest.enter({"the challenger": challenger.arranged(device)}, "both models")
+    return contest.entries[0].judgement.objections

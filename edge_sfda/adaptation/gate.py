@@ -40,12 +40,16 @@ class Judgement:
     stability: float
     boxes_per_frame: float
 
+    @staticmethod
+    def refusal(objection: str) -> "Judgement":
+        return Judgement(-1.0, [objection], 0.0, 0.0)
+
 
 def judge(candidate: Survey, source: Survey, classes: tuple[str, ...], self_trained: bool = False) -> Judgement:
     if not all(
         found.boxes.isfinite().all() and found.scores.isfinite().all() for views in candidate for found in views
     ):
-        return Judgement(-1.0, ["its output is not finite"], 0.0, 0.0)
+        return Judgement.refusal("its output is not finite")
     new_by_view, old_by_view = _agreement(candidate), _agreement(source)
     new, old = new_by_view.mean(1), old_by_view.mean(1)
     gain = float(_evidence(new.sum(0)) / _evidence(old.sum(0))) - 1

@@ -1,16 +1,18 @@
 """Adaptation under the gate: choose a start, self-train from it, and ship the best model that passes."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from edge_sfda.adaptation.contest import Contest
-from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, distinct_frames, split_in_time
-from edge_sfda.adaptation.job import Outcome
+from edge_sfda.adaptation.deadline import OutOfTimeError
+from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, split_in_time, too_few
 from edge_sfda.adaptation.loop import History
 from edge_sfda.adaptation.mean_teacher import self_train
+from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.recipes import Gating, Recipe
 from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import Frames, spread
 from edge_sfda.data.photometric import to_float
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.model import Model
@@ -19,42 +21,52 @@ from edge_sfda.methods.norm_statistics import NORM_PIXELS, reestimate_norms
 from edge_sfda.methods.views import input_images
 
 NORM_FRAMES = 32
+STARTS_SHARE = 0.3  # of a time budget, for trying other starting points
+LAST_ROUND, LEAST_TRAINING = 1.25, 1.0  # in units of the time that judging the source took
 
 
-def adapt_gated(source: Model, frames: FrameFolder, recipe: Recipe, gating: Gating, bench: Workbench) -> Outcome:
-    training, held_out = split_in_time(frames.paths, gating.most_frames)
-    distinct = distinct_frames(frames, held_out)
-    if len(distinct) < FEWEST_HELD_OUT:
-        reason = (
-            f"Only {len(distinct)} of the {len(held_out)} held-out frames differ from one another, and judging a model "
-            f"takes {FEWEST_HELD_OUT}. Give at least 50 frames, and check that the camera is not stuck or covered."
-        )
-        return Outcome(source, "kept-source", [reason], History())
+def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, bench: Workbench) -> Outcome:
+    training, held_out = split_in_time(frames.paths)
+    if len(held_out) < FEWEST_HELD_OUT:
+        return Outcome(source, "kept-source", [too_few(len(frames.paths))])
 
-    contest = Contest(source, frames, distinct, bench)
-    contest.enter(_with_new_norms(source, frames, training, gating, bench))
-    if not contest.anything_found:
-        reason = f"The model finds nothing in the {len(distinct)} held-out frames, so it has nothing to learn from."
-        return Outcome(source, "kept-source", [reason], History())
-
-    # A resumed run goes on from the start that it chose then, even if today's frames favour another.
-    norms = {key: value.clone() for key, value in _statistics(contest.best.weights).items()}
-    bench.checkpoint.keep_tensors("start", list(norms.values()))
-    start = source.changed(norms)
+    contest, history, deadline = Contest(source, frames, held_out, bench), History(), bench.deadline
     try:
-        teacher, history = self_train(start, frames, training, recipe, bench)
+        started = time.monotonic()
+        contest.enter({}, "the source model")
+        judging = time.monotonic() - started
+        depths = gating.norm_depths[: deadline.affords(judging / STARTS_SHARE, len(gating.norm_depths))]
+        if depths:
+            contest.enter(_with_new_norms(source, frames, training, depths, bench), "starting points")
+        if not contest.anything_found:
+            reason = f"The model finds nothing in the {len(held_out)} held-out frames, so it has nothing to learn from."
+            return Outcome(source, "kept-source", [reason])
+        if deadline.left() < (LAST_ROUND + LEAST_TRAINING) * judging:
+            return contest.outcome(history, ["The time budget left no time for self-training."])
+
+        # A resumed run goes on from the start that it chose then, even if today's frames favour another.
+        norms = {key: value.clone() for key, value in _statistics(contest.best.weights).items()}
+        bench.checkpoint.keep_tensors("start", list(norms.values()))
+        start = source.changed(norms)
+        with deadline.keeping(LAST_ROUND * judging):
+            teacher, history = self_train(start, frames, training, recipe, bench)
+        name = "the self-trained model"
+        contest.enter({name: teacher.moved_toward(start, gating.pull_back)}, name, self_trained=True)
     except DivergedError as error:
-        return contest.outcome(History(), [f"Self-training was abandoned. {error}"])
-    contest.enter({"the self-trained model": teacher.moved_toward(start, gating.pull_back)}, self_trained=True)
-    return contest.outcome(history, [])
+        return contest.outcome(history, [f"Self-training was abandoned. {error}"])
+    except OutOfTimeError:
+        if not contest.baseline:
+            raise
+        return contest.outcome(history, ["The time budget ran out, so the best model until then was taken."])
+    return contest.outcome(history, history.remarks())
 
 
 def _with_new_norms(
-    source: Model, frames: FrameFolder, paths: list[Path], gating: Gating, bench: Workbench
+    source: Model, frames: Frames, paths: list[Path], depths: tuple[int | None, ...], bench: Workbench
 ) -> dict[str, Model]:
     images = [image for _, image in input_images(source.detector(bench.device), frames, spread(paths, NORM_FRAMES))]
     passes, models = replace(bench.passes, pixels=NORM_PIXELS), {}
-    for depth in gating.norm_depths:
+    for depth in depths:
         detector = source.detector(bench.device)
         reestimate_norms(detector, passes(map(to_float, images), lambda image: image), depth)
         name = f"the model with {'all its' if depth is None else f'its first {depth}'} norms re-estimated"

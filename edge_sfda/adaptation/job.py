@@ -4,33 +4,26 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
-from edge_sfda.adaptation.loop import History
-from edge_sfda.data.frames import FrameFolder
-from edge_sfda.detectors.model import PUBLISHED_PREFIX, Model
+from edge_sfda.adaptation.outcome import Outcome
+from edge_sfda.data.frames import Frames, file_of
+from edge_sfda.detectors.model import PUBLISHED_PREFIX
 from edge_sfda.device.memory import PeakMemory
-from edge_sfda.errors import InputError, MemoryFellError, OverBudgetError
+from edge_sfda.errors import InputError
 from edge_sfda.files import sha256, write_json
 from edge_sfda.runs.checkpoint import Checkpoint
-from edge_sfda.runs.record import FORMAT_VERSION, RunRecord, Verdict, versions
+from edge_sfda.runs.comparison import describe
+from edge_sfda.runs.record import RunRecord, versions
+from edge_sfda.runs.report import write_report
 from edge_sfda.runs.sample import keep_sample
-from edge_sfda.runs.workspace import MODEL_FILE, RECORD_FILE, SAMPLE_FOLDER, Workspace
+from edge_sfda.runs.workspace import MODEL_FILE, RECORD_FILE, REPORT_FILE, SAMPLE_FOLDER, Workspace
 from edge_sfda.structures import State
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    model: Model
-    verdict: Verdict
-    reasons: list[str]
-    history: History
-    findings: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,13 +35,17 @@ class Run:
     def model(self) -> Path:
         return self.folder / MODEL_FILE
 
+    @property
+    def report(self) -> Path:
+        return self.folder / REPORT_FILE
+
 
 class Job:
     def __init__(
         self,
         command: str,
         settings: State,
-        frames: FrameFolder,
+        frames: Frames,
         inputs: dict[str, str],
         folder: Path,
         device: torch.device,
@@ -56,19 +53,19 @@ class Job:
     ) -> None:
         self.command, self.settings, self.frames, self.inputs = command, settings, frames, inputs
         self.folder, self.device, self.peak = folder, device, peak
-        self.started = time.perf_counter()
+        self.started, self.begun = time.perf_counter(), False
         self.checkpoint = Checkpoint(folder)
         self.earlier = self.checkpoint.read("job") or {}  # from before the run was stopped
         self.memory_plan: State | None = self.earlier.get("memory_plan")
         self.bytes_replaced: int = self.earlier.get("bytes_replaced", 0)
+        self.frames_found: int = self.earlier.get("frames_found", len(frames.paths))
         self.resumed_from_step = self._steps_saved()
         self.facts: State = {}
         # A file is known by its hash, so it may move.
         self.require_same(settings | {key: value for key, value in inputs.items() if f"{key}_sha256" not in inputs})
         if self.earlier:
-            frames.paths = [frames.folder / name for name in self.earlier["frames"]]
-            frames.skipped = self.earlier["skipped_files"]
-        inputs["frame_names_sha256"] = frames.listing_hash()
+            frames.use([frames.folder / name for name in self.earlier["frames"]])
+            frames.skipped, frames.pixel_range = self.earlier["skipped_files"], self.earlier["pixel_range"]
 
     def require_same(self, facts: Mapping[str, object]) -> None:
         """Note what defines the work. A resumed run is refused if it began with anything else."""
@@ -80,50 +77,60 @@ class Job:
             )
 
     def begin(self) -> None:
-        """Call once the job is known to fit."""
-        if not self.earlier:
+        """Call once the job is known to fit and its frames are chosen."""
+        if not (self.earlier or self.begun):
             keep_sample(self.frames, self.folder / SAMPLE_FOLDER)
-        torch.manual_seed(self.settings["seed"])
+        self.begun = True
 
     def count_written(self, size: int) -> None:
         self.bytes_replaced += size
 
-    def suspend(self) -> None:
+    def save(self) -> None:
+        if not self.begun or (self.earlier and not self.checkpoint.tracks_anything):  # there is nothing new to keep
+            return
+        replaced = self.bytes_replaced + self.checkpoint.size()
         header = {
-            "format_version": FORMAT_VERSION,
             "facts": self.facts,
+            "folder": str(self.frames.folder),
             "frames": [self.frames.name(path) for path in self.frames.paths],
+            "frames_found": self.frames_found,
             "skipped_files": self.frames.skipped,
+            "pixel_range": self.frames.pixel_range,
             "memory_plan": self.memory_plan,
             "seconds": self._seconds(),
-            "bytes_replaced": self.bytes_replaced + self.checkpoint.size(),
+            "bytes_replaced": replaced,
         }
-        self.checkpoint.track("job", lambda: header)
-        self.checkpoint.write()
+        self.checkpoint.write({"job": header})
+        self.bytes_replaced = replaced
 
-    def finish(self, outcome: Outcome) -> Run:
+    def finish(self, outcome: Outcome, paused_seconds: float = 0.0) -> Run:
+        frames = self.frames
         outcome.model.save(self.folder / MODEL_FILE)
+        seen = describe(outcome.comparison, frames, outcome.model.spec.classes)
         on_disk = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
         record = RunRecord(
             command=self.command,
             verdict=outcome.verdict,
             reasons=outcome.reasons,
-            frames=len(self.frames.paths) - len(self.frames.skipped),
+            frames=max(0, self.frames_found - len(frames.skipped)),
+            frames_used=sum(frames.name(path) not in frames.skipped for path in frames.paths),
             images_trained=outcome.history.images_trained,
             resumed_from_step=self.resumed_from_step,
-            skipped_files=self.frames.skipped,
+            skipped_files=frames.skipped,
             seconds=self._seconds(),
+            paused_seconds=paused_seconds,
             peak_memory_bytes=self.peak.bytes,
             peak_cuda_bytes=torch.cuda.max_memory_reserved() if self.device.type == "cuda" else 0,
             memory_plan=self.memory_plan,
             bytes_written=on_disk + self.bytes_replaced,
             settings=self.settings,
-            inputs=self.inputs,
+            inputs=self.inputs | {"frame_names_sha256": frames.listing_hash()},
             versions=versions(),
             epoch_losses=outcome.history.epoch_losses,
             findings=outcome.findings,
         )
-        write_json(self.folder / RECORD_FILE, asdict(record))  # last: it marks the run as finished
+        write_report(self.folder, {"record": asdict(record), "seen": seen, "relations": outcome.history.relations})
+        write_json(self.folder / RECORD_FILE, asdict(record))
         return Run(self.folder, record)
 
     def _seconds(self) -> float:
@@ -138,7 +145,7 @@ class Job:
 def open_job(
     command: str,
     settings: Mapping[str, object],
-    frames: FrameFolder,
+    frames: Frames,
     files: dict[str, str | Path | None],
     runs: Path,
     device: torch.device,
@@ -148,26 +155,32 @@ def open_job(
     """`files` are the other inputs by name, to be hashed."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    with Workspace(runs).new_run(lambda run: resume and _frames_remain(run)) as folder, PeakMemory() as peak:
-        inputs = {"images": str(frames.folder)}
+    with Workspace(runs).new_run(lambda run: resume and _can_go_on(run)) as folder, PeakMemory() as peak:
+        inputs = {"images": str(frames)}
         for name, file in files.items():
             if file is not None:
                 inputs[name] = str(file)
                 if not str(file).startswith(PUBLISHED_PREFIX) and Path(file).is_file():
                     inputs[f"{name}_sha256"] = sha256(Path(file))
         job = Job(command, {**settings, "device": device.type, "seed": seed}, frames, inputs, folder, device, peak)
+        torch.manual_seed(seed)
         try:
             yield job
-        except (MemoryFellError, OverBudgetError):
-            job.suspend()
+        except InputError:
+            if job.begun:  # resuming would only meet the same input again
+                job.checkpoint.discard()
             raise
 
 
-def _frames_remain(run: Path) -> bool:
-    """A run whose frames are gone can never finish, and must not block a timer that always passes --resume."""
-    earlier = Checkpoint(run).read("job") or {}
-    names, folder = earlier["frames"], Path(earlier["facts"]["images"])
-    remain = 2 * sum((folder / name).exists() for name in names) >= len(names)
+def _can_go_on(run: Path) -> bool:
+    """A run that can never finish must not block a timer that always passes --resume."""
+    try:
+        earlier = Checkpoint(run).read("job") or {}
+    except InputError as error:
+        log.warning("%s A new run starts.", error)
+        return False
+    names, folder = earlier["frames"], Path(earlier["folder"])
+    remain = 2 * sum(file_of(folder / name).exists() for name in names) >= len(names)
     if not remain:
         log.warning("Most of the frames of the stopped run %s are gone, so a new run starts.", run)
     return remain

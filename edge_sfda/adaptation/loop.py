@@ -1,13 +1,17 @@
 """The one training loop."""
 
 import math
+import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from edge_sfda.adaptation.deadline import OutOfTimeError
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.structures import Example
@@ -56,7 +60,8 @@ class Objective(Protocol):
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]: ...
 
-    def after_step(self) -> None: ...
+    def after_step(self, steps: int) -> None:
+        """`steps` is the length of the whole run, as it is planned now."""
 
     def after_epoch(self) -> None: ...
 
@@ -66,14 +71,21 @@ class History:
     steps: int = 0
     images_trained: int = 0
     epoch_losses: list[dict[str, float]] = field(default_factory=list)
+    steps_cut: int = 0  # by the time budget
+    relations: dict[str, list[list[float]]] = field(default_factory=dict)  # of the last image, for the report
 
-    def add_step(self, epoch: int, images: int, losses: dict[str, float]) -> None:
+    def add_step(self, epoch: int, index: int, images: int, losses: Mapping[str, float]) -> None:
         self.steps += 1
         self.images_trained += images
         if epoch == len(self.epoch_losses):
             self.epoch_losses.append({})
-        for name, value in losses.items():
-            self.epoch_losses[epoch][name] = self.epoch_losses[epoch].get(name, 0.0) + value
+        means = self.epoch_losses[epoch]
+        for name in {**means, **losses}:
+            means[name] = (means.get(name, 0.0) * index + losses.get(name, 0.0)) / (index + 1)
+
+    def remarks(self) -> list[str]:
+        planned = self.steps + self.steps_cut
+        return [f"To end in time, training took {self.steps} of its {planned} steps."] if self.steps_cut else []
 
 
 def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
@@ -81,7 +93,7 @@ def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
     parameters, checkpoint = objective.parameters(), bench.checkpoint
     optimizer = _optimizer(parameters, schedule)
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
-    steps = schedule.steps(objective.examples_per_epoch)
+    steps = planned = schedule.steps(objective.examples_per_epoch)
     steps_per_epoch = steps // schedule.epochs
     history, dice = History(), torch.get_rng_state()
 
@@ -101,9 +113,7 @@ def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
         },
     )
 
-    bench.progress("Training", 0, steps - history.steps)
-    first_step = history.steps
-    for step in range(first_step + 1, steps + 1):
+    def take_step(step: int) -> None:
         epoch, index = divmod(step - 1, steps_per_epoch)
         totals: Counter[str] = Counter()
         if batch := objective.batch(epoch, index):
@@ -116,12 +126,23 @@ def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-            objective.after_step()
+            objective.after_step(steps)
         if index == steps_per_epoch - 1:
             objective.after_epoch()
-        history.add_step(epoch, len(batch), {name: total / steps_per_epoch for name, total in totals.items()})
-        batch, dice = [], torch.get_rng_state()
-        bench.progress("Training", step - first_step, steps - first_step)
+        history.add_step(epoch, index, len(batch), totals)
+
+    first_step, started = history.steps, time.monotonic()
+    bench.progress("Training", 0, steps - first_step)
+    with suppress(OutOfTimeError):
+        while history.steps < steps:
+            take_step(history.steps + 1)
+            dice, done = torch.get_rng_state(), history.steps - first_step
+            # Under a time budget the schedule shrinks to what is affordable, so that it still cools down.
+            steps = history.steps + bench.deadline.affords((time.monotonic() - started) / done, planned - history.steps)
+            bench.progress("Training", done, steps - first_step)
+    if history.steps % steps_per_epoch:
+        objective.after_epoch()
+    history.steps_cut = planned - history.steps
     checkpoint.drop("student", "loop")
     return history
 

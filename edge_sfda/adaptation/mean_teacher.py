@@ -10,7 +10,7 @@ from edge_sfda.adaptation.parking import Parking
 from edge_sfda.adaptation.recipes import Recipe
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.deck import Deck
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.data.photometric import light_view, masked_view, strong_view
 from edge_sfda.detectors.model import Model
 from edge_sfda.methods.pseudo_labels import PseudoLabeller
@@ -20,12 +20,13 @@ from edge_sfda.methods.weight_average import WeightAverage
 from edge_sfda.structures import Example, Instances, size_of
 
 DISTURBANCES = {"strong": strong_view, "masked": masked_view, "light": light_view}
+SHOWN_NODES = 25
 
 
 class MeanTeacher:
     """Only a gate needs the start afterwards. Without one, the teacher takes over its tensors and leaves it empty."""
 
-    def __init__(self, start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, bench: Workbench) -> None:
+    def __init__(self, start: Model, frames: Frames, paths: list[Path], recipe: Recipe, bench: Workbench) -> None:
         self.frames, self.paths, self.recipe = frames, paths, recipe
         self.examples_per_epoch = len(paths)
         self.teacher = start.detector(bench.device)
@@ -36,6 +37,7 @@ class MeanTeacher:
             start.weights.clear()
         self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(bench.device) if recipe.graph else None
         labelling = recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
+        self.last_nodes: Tensor | None = None
         self.labeller = PseudoLabeller(self.teacher, labelling, bench.passes)
         self.average = WeightAverage(self.teacher, self.student)
         always_needed = set(self.teacher.classifier.parameters())  # by the graph
@@ -62,12 +64,14 @@ class MeanTeacher:
             [each.regions for each in nodes],
         )
         if self.graph and len(student_view):
+            counts = [len(each) for each in nodes]
+            self.last_nodes = max(student_view.features.detach().split(counts), key=len)[:SHOWN_NODES]
             classifiers = self.student.classifier, self.teacher.classifier
-            losses |= self.graph.losses(student_view, Instances.join(nodes), [len(each) for each in nodes], classifiers)
+            losses |= self.graph.losses(student_view, Instances.join(nodes), counts, classifiers)
         return losses
 
-    def after_step(self) -> None:
-        self.average.update(self.recipe.averaging.per_run ** (1 / self.recipe.schedule.steps(self.examples_per_epoch)))
+    def after_step(self, steps: int) -> None:
+        self.average.update(self.recipe.averaging.per_run ** (1 / steps))
 
     def after_epoch(self) -> None:
         with self.parking.borrowed(to_change=True):
@@ -81,10 +85,11 @@ class MeanTeacher:
 
 
 def self_train(
-    start: Model, frames: FrameFolder, paths: list[Path], recipe: Recipe, bench: Workbench
+    start: Model, frames: Frames, paths: list[Path], recipe: Recipe, bench: Workbench
 ) -> tuple[Model, History]:
     objective, checkpoint = MeanTeacher(start, frames, paths, recipe, bench), bench.checkpoint
-    checkpoint.keep_tensors("teacher", objective.average.teacher_tensors)
+    moving = objective.average.teacher_tensors
+    checkpoint.keep_tensors("teacher", moving, lambda: objective.parking.values(moving))
     if finished := checkpoint.read("history"):
         history = History(**finished)
     else:
@@ -94,6 +99,8 @@ def self_train(
         checkpoint.track("labels", lambda: {"opinions": objective.labeller.state(), "deck": objective.deck.state()})
         with objective.parking.parked():
             history = fit(objective, recipe.schedule, bench)
+        if objective.graph and objective.last_nodes is not None:
+            history.relations = objective.graph.matrices(objective.last_nodes)
         checkpoint.drop("labels")
         checkpoint.track("history", lambda: asdict(history))
     return start.changed(objective.teacher.weights()), history

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from edge_sfda.adaptation import gate
-from edge_sfda.adaptation.holdout import split_in_time
 from edge_sfda.adaptation.recipes import Recipe
-from edge_sfda.data.frames import frame_sizes
+from edge_sfda.data.frames import file_of, frame_sizes
 from edge_sfda.data.mosaic import MOST_NODES
 from edge_sfda.detectors.model import Model
 from edge_sfda.device.allocator import Release
@@ -29,6 +28,7 @@ KERNEL_BYTES_PER_SIZE, SIZES_CACHED = 15_000_000, 5  # oneDNN builds kernels for
 KEEPING_SLACK = {"cpu": 1.6, "cuda": 1.3}
 SMALL_BLOCK_BYTES = 40_000_000  # that it keeps while it releases the large ones
 DECODING_BYTES_PER_PIXEL = 8
+VIDEO_BYTES_PER_PIXEL = 24  # for the decoder's reference frames
 NORM_COPIES = 1.5  # of an activation, while its statistics are taken
 OPINION_BYTES = 5_000
 HALF_PRECISION_KERNEL_BYTES = 35_000_000
@@ -54,9 +54,6 @@ class Workload:
         self.weight_bytes = _size(self.detector.state_dict().values())
         self.graph_bytes = self._graph(recipe)
         self.stored_share = sum(own.nbytes for own in model.weights.values()) / _size(model.weights.values())
-        if recipe.gating:
-            training, held_out = split_in_time(paths, recipe.gating.most_frames)
-            paths = training + held_out
         sizes = frame_sizes(paths) or Counter([(1, 1)])
         inputs = {size: self.detector.input_size(size) for size in sizes}
         self.frames_by_pixels: Counter[int] = Counter()  # at the input size
@@ -65,7 +62,9 @@ class Workload:
         self.pixels = max(self.frames_by_pixels)
         resized = any(size != own for size, own in inputs.items())
         self.stored_bytes = self.pixels * (6 if resized else 3)  # float16, or bytes
-        self.decoding_bytes = max(map(math.prod, sizes)) * DECODING_BYTES_PER_PIXEL
+        per_pixel = DECODING_BYTES_PER_PIXEL * (2 if model.spec.pixel_range else 1)
+        per_pixel += VIDEO_BYTES_PER_PIXEL * any(file_of(path) != path for path in paths)
+        self.decoding_bytes = max(map(math.prod, sizes)) * per_pixel
         self.runtime_bytes = RUNTIME_BYTES[device.type]
         if device.type == "cpu":
             self.runtime_bytes += (torch.get_num_threads() - 1) * BYTES_PER_THREAD
@@ -103,7 +102,7 @@ class Workload:
         """The labelled group, the batch drawn from it, and the teacher's earlier opinions."""
         batch, labelling = recipe.schedule.batch_size, recipe.labelling
         labelled = self.stored_bytes + labelling.nodes * self.detector.feature_width * FLOAT
-        opinions = self.frames_by_pixels.total() * (labelling.votes - 1) * OPINION_BYTES
+        opinions = min(self.frames_by_pixels.total(), recipe.most_frames) * (labelling.votes - 1) * OPINION_BYTES
         return batch * (recipe.batches_ahead * labelled + self.pixels * 3 * FLOAT) + opinions
 
     def _learning(self, recipe: Recipe, layout: Layout, trained: int) -> int:

@@ -27,9 +27,19 @@ class Parking:
 
     def fetch(self) -> None:
         if self.file:
-            stored = torch.load(self.file, map_location="cpu", weights_only=True, mmap=True)
-            for tensor, value in zip(self.tensors, stored, strict=True):
+            for tensor, value in zip(self.tensors, self._stored(), strict=True):
                 tensor.data = value.to(tensor.device)
+
+    def values(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those tensors, with any that are parked now mapped from the file."""
+        if not self.file or all(tensor.numel() for tensor in self.tensors):
+            return list(tensors)
+        stored = dict(zip(self.tensors, self._stored(), strict=True))
+        return [stored.get(tensor, tensor) for tensor in tensors]
+
+    def _stored(self) -> list[Tensor]:
+        assert self.file
+        return torch.load(self.file, map_location="cpu", weights_only=True, mmap=True)
 
     @contextmanager
     def parked(self) -> Iterator[None]:

@@ -19,7 +19,6 @@ Disturbance = Literal["strong", "masked", "light"]
 class Gating:
     norm_depths: tuple[int | None, ...]  # starting points to try: this many norms re-estimated, or all
     pull_back: float  # share of the way from the last teacher back to the starting point
-    most_frames: int  # to train on; more would cost time and teach little
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Recipe:
     graph: GraphSettings | None
     gating: Gating | None
     batches_ahead: int = 4  # that the teacher labels at once; a mosaic mixes their frames
+    most_frames: int = 1000  # more would cost time and teach little
 
     @property
     def compact(self) -> bool:
@@ -79,7 +79,7 @@ DEFAULT = Recipe(
     mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
-    gating=Gating(norm_depths=(4, 9, None), pull_back=0.25, most_frames=1000),
+    gating=Gating(norm_depths=(4, 9, None), pull_back=0.25),
 )
 
 RECIPES = {"default": DEFAULT, "paper": PAPER, "mean-teacher": replace(PAPER, graph=None)}

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from torch import Tensor, nn
-from torchvision.ops import clip_boxes_to_image
 
 from edge_sfda.data.deck import Deck
 from edge_sfda.data.geometry import stored_image
@@ -36,18 +35,19 @@ class Supervised:
         no_regions = [target.boxes[:0] for target in targets]
         return self.detector.losses([each.image for each in batch], targets, SAMPLING, no_regions)[0]
 
-    def after_step(self) -> None:
+    def after_step(self, steps: int) -> None:
         """There is no teacher to update."""
 
     def after_epoch(self) -> None:
         """There is no teacher to update."""
 
     def _examples(self, numbers: list[int], _epoch: int) -> list[Example]:
-        return [self._example(*pair) for pair in stream_labelled([self.frames[number] for number in numbers])]
+        due = [self.frames[number] for number in numbers]
+        return [self._example(*pair) for pair in stream_labelled(due, self.detector.spec.pixel_range)]
 
     def _example(self, frame: LabelledFrame, pixels: Tensor) -> Example:
         size = self.detector.input_size(size_of(pixels))
-        boxes = clip_boxes_to_image(rescale_boxes(frame.boxes, size_of(pixels), size), size)
+        boxes = rescale_boxes(frame.boxes, size_of(pixels), size)
         labels = frame.classes(self.class_of)
         real = (labels > 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         single = real & ~frame.crowd

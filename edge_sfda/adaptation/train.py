@@ -4,13 +4,14 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from edge_sfda.adaptation.job import Outcome, Run, open_job
+from edge_sfda.adaptation.job import Run, open_job
 from edge_sfda.adaptation.loop import Schedule, fit
+from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.supervised import Supervised
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
-from edge_sfda.data.coco import read_coco
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
+from edge_sfda.data.label_formats import read_labels
 from edge_sfda.data.labels import Labels
 from edge_sfda.detectors.model import Model, load_model, untrained_model
 from edge_sfda.detectors.spec import BACKGROUND, NO_OPTIONS, ModelOptions, is_background
@@ -38,17 +39,18 @@ def train(
     seed: int = 0,
     progress: Progress = silent,
 ) -> Run:
-    """Fine-tune `model`, or train from random weights, on the frames that the COCO file `labels` lists."""
+    """Fine-tune `model`, or train from random weights, on frames with COCO, Pascal VOC or YOLO labels."""
     schedule = FINE_TUNING if model else FROM_SCRATCH
     schedule = schedule if epochs is None else replace(schedule, epochs=epochs)
-    truth = read_coco(Path(labels), Path(images))
-    frames = FrameFolder(Path(images), [frame.path for frame in truth.frames])
+    truth = read_labels(Path(labels), Path(images))
+    frames = Frames(Path(images), [frame.path for frame in truth.frames])
     hardware = select_device(device)
     settings = {"schedule": asdict(schedule)}
 
     with open_job("train", settings, frames, {"model": model, "labels": labels}, Path(runs), hardware, seed) as job:
-        job.begin()
         start = _fitted_to(truth, load_model(model, options)) if model else _untrained(truth, options)
+        start = start.for_range(frames.fix_range(start.spec.pixel_range))
+        job.begin()
         # A trained model keeps its norms and stem: a few small batches would only disturb them.
         detector = start.detector(hardware, live_norms=not model).trainable_copy(("stem",) if model else ())
         passes = Passes(PIXELS_PER_PASS[hardware.type] * (1 if model else LIVE_NORM_ROOM))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from edge_sfda.adaptation.deadline import Deadline
 from edge_sfda.data.batching import Passes
 from edge_sfda.progress import Progress, silent
 from edge_sfda.runs.checkpoint import Checkpoint
@@ -20,3 +21,4 @@ class Workbench:
     count_written: Callable[[int], None] = lambda size: None  # bytes of a file that will not last
     progress: Progress = silent
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    deadline: Deadline = field(default_factory=Deadline)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from pathlib import Path
 
-import torch
 from pydantic import BaseModel, FiniteFloat
 from torchvision.ops import box_convert
 
-from edge_sfda.data.labels import LabelledFrame, Labels
+from edge_sfda.data.labels import Box, LabelledFrame, Labels
+from edge_sfda.data.stills import upright_size
 from edge_sfda.errors import InputError
 from edge_sfda.files import read_json
 from edge_sfda.structures import Detections
@@ -24,7 +24,8 @@ class _Annotation(BaseModel):
     image_id: int | str
     category_id: int
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    iscrowd: bool = False
+    iscrowd: bool | None = None
+    difficult: bool | None = None
 
 
 class _Category(BaseModel):
@@ -53,15 +54,15 @@ def read_coco(path: Path, folder: Path) -> Labels:
         if annotation.category_id not in categories:
             raise InputError(f"{path} has a box of category {annotation.category_id}, which it does not list.")
         by_image[str(annotation.image_id)].append(annotation)
-    if all(annotation.iscrowd for annotation in content.annotations):
-        raise InputError(f"{path} has no boxes, crowds aside.")
 
-    frames = [_frame(folder, image, by_image[str(image.id)]) for image in content.images]
-    if missing := [frame.path for frame in frames if not frame.path.is_file()]:
+    # Labelling tools on Windows write backslashes.
+    paths = [folder / image.file_name.replace("\\", "/") for image in content.images]
+    if missing := [frame for frame in paths if not frame.is_file()]:
         raise InputError(
-            f"{len(missing)} of the {len(frames)} frames that {path} lists are missing, such as {missing[0]}. "
+            f"{len(missing)} of the {len(paths)} frames that {path} lists are missing, such as {missing[0]}. "
             "Check --images."
         )
+    frames = [_frame(frame, image, by_image[str(image.id)]) for frame, image in zip(paths, content.images, strict=True)]
     return Labels(path, frames, categories)
 
 
@@ -75,11 +76,10 @@ def coco_results(found: Detections, image_id: int) -> list[dict[str, object]]:
     return [{"image_id": image_id, "category_id": label, "bbox": box, "score": score} for box, score, label in rows]
 
 
-def _frame(folder: Path, image: _Image, annotations: list[_Annotation]) -> LabelledFrame:
-    return LabelledFrame(
-        folder / image.file_name.replace("\\", "/"),  # labelling tools on Windows write backslashes
-        (image.height, image.width) if image.height and image.width else None,
-        box_convert(torch.tensor([each.bbox for each in annotations]).view(-1, 4), "xywh", "xyxy"),
-        torch.tensor([each.category_id for each in annotations], dtype=torch.int64),
-        torch.tensor([each.iscrowd for each in annotations], dtype=torch.bool),
-    )
+def _frame(path: Path, image: _Image, annotations: list[_Annotation]) -> LabelledFrame:
+    boxes = []
+    for each in annotations:
+        x, y, width, height = each.bbox
+        boxes.append(Box((x, y, x + width, y + height), each.category_id, bool(each.iscrowd or each.difficult)))
+    size = (image.height, image.width) if image.height and image.width else upright_size(path)
+    return LabelledFrame.of(path, size, boxes)

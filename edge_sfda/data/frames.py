@@ -1,76 +1,38 @@
-"""Finding and decoding camera frames. They stream, so memory does not grow with their number."""
+"""A camera's frames, from folders, image files and videos. They stream, so memory does not grow with their number."""
 
 import hashlib
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageMode, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from edge_sfda.errors import InputError
-from edge_sfda.files import is_own_folder
+from edge_sfda.data import pixel_range as ranges
+from edge_sfda.data import stills, video
+from edge_sfda.data.pixel_range import PixelRange
+from edge_sfda.data.scanning import find_files
+from edge_sfda.errors import InputError, UnreadableFrameError
 from edge_sfda.structures import Size
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 U = TypeVar("U")
+Sources = str | Path | Sequence[str | Path]
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
-READ_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 DECODE_AHEAD = 4
-STRIP_ROWS = 256
+RANGE_FRAMES, SEARCHED_FOR_DEPTH = 32, 256
+WARNINGS = 20
 
 
-class UnreadableFrameError(InputError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"Cannot read the frame {path}: {cause}.")
-        self.cause = cause
-
-
-def read_frame(path: Path) -> Tensor:
-    """Decode a whole file, upright and in RGB. The result is channels-last in memory."""
-    try:
-        with Image.open(path) as picture:
-            if np.dtype(ImageMode.getmode(picture.mode).typestr).itemsize > 1:
-                # Converting would clip them to white.
-                raise UnreadableFrameError(path, "frames deeper than 8 bits are not supported")
-            ImageOps.exif_transpose(picture, in_place=True)
-            pixels = _rgb_pixels(picture)
-    except UnidentifiedImageError as error:
-        raise UnreadableFrameError(path, "it is empty or not an image") from error
-    except READ_ERRORS as error:
-        raise UnreadableFrameError(path, getattr(error, "strerror", None) or str(error)) from error
-    return torch.from_numpy(pixels).permute(2, 0, 1)
-
-
-def _rgb_pixels(picture: Image.Image) -> np.ndarray:
-    """In strips, because converting a whole 4K picture holds three more copies of it."""
-    pixels = np.empty((picture.height, picture.width, 3), np.uint8)
-    for top in range(0, picture.height, STRIP_ROWS):
-        strip = picture.crop((0, top, picture.width, min(top + STRIP_ROWS, picture.height)))
-        pixels[top : top + STRIP_ROWS] = np.asarray(strip.convert("RGB"))
-    return pixels
-
-
-def frame_sizes(paths: Iterable[Path]) -> Counter[Size]:
-    """From the headers alone, before any EXIF rotation. A bad file is reported when it is decoded."""
-    sizes: Counter[Size] = Counter()
-    for path in paths:
-        with suppress(*READ_ERRORS), Image.open(path) as picture:
-            sizes[picture.height, picture.width] += 1
-    return sizes
-
-
-def read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+def read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
     """`map`, a few items ahead on another thread, so that decoding overlaps compute."""
     with ThreadPoolExecutor(1, "decode") as decoder:
         pending: deque[Future[U]] = deque()
@@ -88,17 +50,47 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * step + 1) * len(items) // (2 * count)] for step in range(count)]
 
 
-class FrameFolder:
-    """The frames under a folder, in name order, and those that turned out to be unreadable."""
+def file_of(frame: Path) -> Path:
+    return frame.parent if video.is_video(frame.parent) else frame
 
-    def __init__(self, folder: Path, only: list[Path] | None = None) -> None:
-        if not folder.is_dir():
-            raise InputError(f"The frame folder {folder} {'is a file' if folder.exists() else 'does not exist'}.")
-        self.folder = folder
-        self.paths = sorted(only or _scan(folder))
+
+def frame_sizes(paths: Iterable[Path]) -> Counter[Size]:
+    """From the headers alone, before any rotation. A bad file is reported when it is decoded."""
+    sizes: Counter[Size] = Counter()
+    for path in paths:
+        with suppress(UnreadableFrameError):
+            sizes[stills.stored_size(path) if file_of(path) == path else video.index_of(path.parent).size] += 1
+    return sizes
+
+
+def stored_bytes(frame: Path) -> int:
+    with suppress(OSError, UnreadableFrameError, IndexError):
+        if file_of(frame) == frame:
+            return frame.stat().st_size
+        return int(video.index_of(frame.parent).packet_bytes[int(frame.stem)])
+    return 0
+
+
+class Frames:
+    """The frames that are in use, in name order, and those that turned out to be unreadable."""
+
+    def __init__(self, sources: Sources, only: list[Path] | None = None) -> None:
+        self.sources = [Path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+        if not self.sources:
+            raise InputError("Give --images: a folder of frames, or a video.")
+        if len(self.sources) > 1:
+            self.sources = [Path(os.path.abspath(source)) for source in self.sources]  # noqa: PTH100
+        # Names are relative to it.
+        self.folder = Path(os.path.commonpath([each if each.is_dir() else each.parent for each in self.sources]))
         self.skipped: dict[str, str] = {}  # name -> cause
-        if not self.paths:
-            raise InputError(f"No frames in {folder}: no file under it ends in {', '.join(EXTENSIONS)}.")
+        self.pixel_range: PixelRange | None = None
+        self.use(sorted(only) if only else self._find())
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.sources))
+
+    def use(self, paths: list[Path]) -> None:
+        self.paths, self._lost = paths, set[Path]()
 
     def name(self, path: Path) -> str:
         return os.path.relpath(path, self.folder)
@@ -106,34 +98,81 @@ class FrameFolder:
     def listing_hash(self) -> str:
         return hashlib.sha256(b"\0".join(os.fsencode(self.name(path)) for path in self.paths)).hexdigest()
 
+    def fix_range(self, given: PixelRange | None, earlier: Iterable[PixelRange] = ()) -> PixelRange | None:
+        """Deep frames take the `given` range, or the first `earlier` one that suits them, or else a measured one."""
+        self.pixel_range = given
+        if len(samples := np.concatenate([np.empty(0, np.float32), *self._deep_samples()])):
+            measured = ranges.measure(samples)
+            self.pixel_range = given or next((each for each in earlier if ranges.covers(each, measured)), measured)
+            log.info(
+                "These frames are deeper than 8 bits. Values from %g to %g span black to white.", *self.pixel_range
+            )
+            if not ranges.covers(self.pixel_range, measured):
+                log.warning("They really span %g to %g, so much is clipped. Correct --pixel-range.", *measured)
+        return self.pixel_range
+
     def stream(
         self, paths: Iterable[Path], prepare: Callable[[Tensor], Tensor] = lambda frame: frame
     ) -> Iterator[tuple[Path, Tensor]]:
-        """Decode and prepare frames. An unreadable one is skipped, unless most of the folder is."""
+        """Decode and prepare frames. An unreadable one is skipped, unless most of those in use are."""
 
         def attempt(path: Path) -> tuple[Path, Tensor | UnreadableFrameError]:
             try:
-                return path, prepare(read_frame(path))
+                return path, prepare(self._read(path, videos))
             except UnreadableFrameError as error:
                 return path, error
 
-        for path, outcome in read_ahead(attempt, paths):
-            if isinstance(outcome, Tensor):
-                yield path, outcome
-            elif self.name(path) not in self.skipped:
-                self.skipped[self.name(path)] = outcome.cause
-                if 2 * len(self.skipped) > len(self.paths):
-                    raise InputError(f"Most frames in {self.folder} are unreadable. {outcome}")
-                log.warning("Skipping %s: %s.", path, outcome.cause)
+        with video.VideoReader() as videos, closing(read_ahead(attempt, paths)) as outcomes:
+            for path, outcome in outcomes:
+                if isinstance(outcome, Tensor):
+                    yield path, outcome
+                    continue
+                self._skip(path, outcome.cause)
+                self._lost.add(path)
+                if 2 * len(self._lost) > len(self.paths):
+                    raise InputError(f"Most frames in {self} are unreadable. {outcome}")
 
+    def _read(self, path: Path, videos: video.VideoReader) -> Tensor:
+        if file_of(path) == path:
+            return stills.read_frame(path, self.pixel_range)
+        values = videos.read(path)
+        if values.dtype != np.uint8:
+            return stills.as_frame(path, values, self.pixel_range)
+        return torch.from_numpy(values).permute(2, 0, 1)
 
-def _scan(folder: Path) -> Iterator[Path]:
-    visited: set[Path] = set()
-    for name, folders, files in os.walk(folder, followlinks=True):
-        here = Path(name)
-        if here.resolve() in visited or (here != folder and is_own_folder(here)):
-            folders.clear()
-            continue
-        visited.add(here.resolve())
-        folders[:] = sorted(child for child in folders if not child.startswith("."))
-        yield from (here / file for file in files if file.lower().endswith(EXTENSIONS) and not file.startswith("."))
+    def _deep_samples(self) -> Iterator[np.ndarray]:
+        """A wider search follows only if the first finds none, and reads only the headers of 8-bit files."""
+        found = False
+        with video.VideoReader() as videos:
+            for count in (RANGE_FRAMES, SEARCHED_FOR_DEPTH):
+                for path in () if found else spread(self.paths, count):
+                    with suppress(UnreadableFrameError):
+                        if file_of(path) == path:
+                            values = stills.deep_values(path)
+                        else:
+                            values = videos.read(path) if video.index_of(path.parent).deep else None
+                        if values is not None:
+                            found = True
+                            yield ranges.thinned(values)
+
+    def _find(self) -> list[Path]:
+        def unreadable_folder(error: OSError) -> None:
+            self._skip(Path(error.filename), str(error.strerror))
+
+        files = {file for source in self.sources for file in find_files(source, unreadable_folder)}
+        paths, failures = [], []
+        for file in sorted(files, key=lambda file: file.parts):
+            try:
+                paths += video.frame_paths(file) if video.is_video(file) else [file]
+            except UnreadableFrameError as error:
+                self._skip(file, error.cause)
+                failures.append(error)
+        if 2 * len(failures) > len(files):
+            raise InputError(f"Most files in {self} are unreadable. {failures[0]}")
+        return paths
+
+    def _skip(self, path: Path, cause: str) -> None:
+        if self.name(path) not in self.skipped:
+            self.skipped[self.name(path)] = cause
+            if len(self.skipped) <= WARNINGS:
+                log.warning("Skipping %s: %s.", path, cause)

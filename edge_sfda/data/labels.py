@@ -1,34 +1,59 @@
 """Labelled frames, whichever file format they came from."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torchvision.ops import clip_boxes_to_image
 
-from edge_sfda.data.frames import read_ahead, read_frame
+from edge_sfda.data.frames import read_ahead
+from edge_sfda.data.pixel_range import PixelRange
+from edge_sfda.data.stills import read_frame
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Size, size_of
+
+log = logging.getLogger(__name__)
+
+
+class Box(NamedTuple):
+    corners: tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels
+    category: int
+    crowd: bool = False
 
 
 @dataclass(frozen=True)
 class LabelledFrame:
     path: Path
-    size: Size | None  # what the label file believes
+    size: Size  # what the label file believes
     boxes: Tensor
     categories: Tensor  # the label file's own ids
     crowd: Tensor  # bool; such boxes are neither to be found nor counted as mistakes
+    dropped: int
+
+    @staticmethod
+    def of(path: Path, size: Size, boxes: Sequence[Box]) -> "LabelledFrame":
+        """Boxes are cut to the frame, and those left without an area are dropped."""
+        corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32).view(-1, 2, 2).sort(1).values
+        clipped = clip_boxes_to_image(corners.flatten(1), size)
+        real = (clipped[:, 2:] > clipped[:, :2]).all(1)
+        categories = torch.tensor([box.category for box in boxes], dtype=torch.int64)
+        crowd = torch.tensor([box.crowd for box in boxes], dtype=torch.bool)
+        return LabelledFrame(path, size, clipped[real], categories[real], crowd[real], int((~real).sum()))
 
     def classes(self, class_of_category: dict[int, int]) -> Tensor:
         """Each box's index in a model's class list, or 0 if the model lacks its category."""
         return self.categories.new_tensor([class_of_category.get(each, 0) for each in self.categories.tolist()])
 
-    def read(self) -> Tensor:
-        frame = read_frame(self.path)
-        if self.size not in (None, size_of(frame)):
-            (height, width), said = size_of(frame), self.size or (0, 0)
+    def read(self, pixel_range: PixelRange | None) -> Tensor:
+        frame = read_frame(self.path, pixel_range)
+        if self.size != size_of(frame):
+            height, width = size_of(frame)
             raise InputError(
-                f"{self.path} is {width}×{height}, but its labels are for {said[1]}×{said[0]}. "
+                f"{self.path} is {width}×{height}, but its labels are for {self.size[1]}×{self.size[0]}. "
                 "It was resized or rotated after labelling."
             )
         return frame
@@ -38,29 +63,43 @@ class LabelledFrame:
 class Labels:
     source: Path
     frames: list[LabelledFrame]
-    categories: dict[int, str]  # id -> name
+    categories: dict[int, str]  # id -> name, or the id again where the labels have no names
+    ids_are_given: bool = True  # by the labels, and not made up while reading them
+
+    def __post_init__(self) -> None:
+        if all(frame.crowd.all() for frame in self.frames):
+            raise InputError(f"{self.source} has no boxes inside its frames, crowds and difficult ones aside.")
+        if spoilt := [frame for frame in self.frames if frame.dropped]:
+            count = sum(frame.dropped for frame in spoilt)
+            log.warning("Ignoring %d boxes that are flat or outside their frame, as on %s.", count, spoilt[0].path)
 
     def class_of_category(self, classes: Sequence[str]) -> dict[int, int]:
-        """Match categories to a model's classes by name, or by id where the model has no names."""
-        if all(name == str(index) for index, name in enumerate(classes) if index):
-            if 0 in self.used_categories():
+        """Match categories to a model's classes by name, or by id where either has no names."""
+        if _nameless(dict(enumerate(classes))) or _nameless(self.categories):
+            if 0 in self.used_categories() or not self.ids_are_given:
+                cause = "uses category id 0, the model's background" if self.ids_are_given else "has only class names"
                 raise InputError(
-                    f"{self.source} uses category id 0, which is the model's background, and the model has no "
-                    "class names to match instead. Give them with --classes."
+                    f"{self.source} {cause}, and the model has no class names to match. Give them with --classes."
                 )
             return {category: category for category in self.categories if 0 < category < len(classes)}
-        index_of = {_plain(name): index for index, name in enumerate(classes) if index}
+        index_of = {plain(name): index for index, name in enumerate(classes) if index}
         return {
-            category: index_of[_plain(name)] for category, name in self.categories.items() if _plain(name) in index_of
+            category: index_of[plain(name)] for category, name in self.categories.items() if plain(name) in index_of
         }
 
     def used_categories(self) -> set[int]:
         return {category for frame in self.frames for category in frame.categories.tolist()}
 
 
-def stream_labelled(frames: Sequence[LabelledFrame]) -> Iterator[tuple[LabelledFrame, Tensor]]:
-    return read_ahead(lambda frame: (frame, frame.read()), frames)
+def stream_labelled(
+    frames: Sequence[LabelledFrame], pixel_range: PixelRange | None
+) -> Iterator[tuple[LabelledFrame, Tensor]]:
+    return read_ahead(lambda frame: (frame, frame.read(pixel_range)), frames)
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return name.strip().casefold()
+
+
+def _nameless(names: dict[int, str]) -> bool:
+    return all(name == str(number) for number, name in names.items() if number)

@@ -3,6 +3,7 @@
 import argparse
 import pickle
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,20 +11,21 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from edge_sfda.detectors.foreign import SAVE_A_STATE_DICT, TRAIN_ANOTHER, what_it_is
 from edge_sfda.errors import InputError
 
 Weights = dict[str, Tensor]
 
 # When a checkpoint holds several models, such as an average too, these keys name the main one.
 MAIN_MODEL_KEYS = ("model", "state_dict", "model_state_dict")
-SAVE_A_STATE_DICT = "Save the weights alone, with torch.save(model.state_dict(), 'model.pth')."
 
 
 def read_weights(path: Path, landmark: str) -> Weights:
     """The state dict that has the key `landmark`, out of its wrappers and key prefixes."""
     found = dict(_state_dicts(_unpickle(path), landmark, ()))
     if not found:
-        raise InputError(f"{path} holds no torchvision Faster R-CNN: no tensor is named {landmark}.")
+        kind = what_it_is(path) or f"some other model: no tensor is named {landmark}. {TRAIN_ANOTHER}"
+        raise InputError(f"{path} is {kind}")
     main = [place for place in found if place[0] in MAIN_MODEL_KEYS] or list(found)
     if len(main) > 1:
         names = ", ".join("/".join(filter(None, place)) for place in main)
@@ -43,18 +45,23 @@ def _unpickle(path: Path) -> object:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # torchvision's reference scripts
+        # torchvision's reference scripts save a Namespace. torch's warnings about a foreign file would mislead.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:  # a damaged file can make the readers raise nearly anything
+        if isinstance(error, PermissionError):
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        if kind := what_it_is(path):
+            raise InputError(f"{path} is {kind}") from error
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
                 f"{path} holds a pickled Python object ({code[1]}), and loading that could run code. "
                 + SAVE_A_STATE_DICT
             ) from error
-        cause = error.strerror if isinstance(error, PermissionError) else "it is cut off, or is another kind of file"
-        raise InputError(f"Cannot read {path} as a checkpoint: {cause}.") from error
+        raise InputError(f"Cannot read {path} as a checkpoint: it is cut off, or is another kind of file.") from error
 
 
 def _state_dicts(content: object, landmark: str, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Weights]]:

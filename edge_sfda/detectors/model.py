@@ -55,6 +55,9 @@ class Model:
     def changed(self, weights: Weights) -> "Model":
         return replace(self, weights=self.weights | weights)
 
+    def for_range(self, pixel_range: tuple[float, float] | None) -> "Model":
+        return replace(self, spec=replace(self.spec, pixel_range=pixel_range))
+
     def stock(self, device: torch.device) -> Callable[[Tensor], Detections]:
         return _architecture(self.spec.arch).stock(self.spec, self.weights, device)
 
@@ -108,7 +111,9 @@ def load_model(source: str | Path, options: ModelOptions = NO_OPTIONS) -> Model:
 
 def untrained_model(arch: str, classes: tuple[str, ...], options: ModelOptions = NO_OPTIONS) -> Model:
     min_size, max_size = _architecture(arch).input_sizes
-    spec = ModelSpec(arch, classes, options.min_size or min_size, options.max_size or max_size)
+    spec = ModelSpec(
+        arch, classes, options.min_size or min_size, options.max_size or max_size, pixel_range=options.pixel_range
+    )
     return Model(spec, _architecture(arch).fresh_weights(spec))
 
 
@@ -130,6 +135,7 @@ def _resolve(known: Description, weights: Weights, name: str) -> ModelSpec:
         known.min_size or min_size,
         known.max_size or max_size,
         known.norm_eps,
+        known.pixel_range,
     )
     assumed = [f"{key} {getattr(spec, key)}" for key in ("arch", "min_size", "max_size") if not getattr(known, key)]
     if not known.classes:

@@ -1,6 +1,7 @@
 """What a state dict does not say about its model, and where that comes from."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,11 @@ DEFAULT_NORM_EPS = 1e-5
 SMALLEST_INPUT, LARGEST_INPUT = 32, 8192
 
 
+def _require_rising(pixel_range: tuple[float, float] | None, source: object = "--pixel-range") -> None:
+    if pixel_range and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
+        raise InputError(f"{source}: the pixel range must rise from low to high, and {pixel_range} does not.")
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """The content of `model.json`."""
@@ -26,6 +32,7 @@ class ModelSpec:
     min_size: int
     max_size: int
     norm_eps: float = DEFAULT_NORM_EPS
+    pixel_range: tuple[float, float] | None = None  # the raw values of a deep frame that become black and white
 
     def __post_init__(self) -> None:
         if not SMALLEST_INPUT <= self.min_size <= self.max_size <= LARGEST_INPUT:
@@ -44,6 +51,10 @@ class ModelOptions:
     classes: Sequence[str] | None = None  # with or without the background
     min_size: int | None = None
     max_size: int | None = None
+    pixel_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        _require_rising(self.pixel_range)
 
 
 NO_OPTIONS = ModelOptions()
@@ -59,6 +70,7 @@ class Description(BaseModel):
     min_size: PositiveInt | None = None
     max_size: PositiveInt | None = None
     norm_eps: NonNegativeFloat = DEFAULT_NORM_EPS
+    pixel_range: tuple[float, float] | None = None
 
     def overridden_by(self, options: ModelOptions) -> "Description":
         return self.model_copy(update={key: value for key, value in vars(options).items() if value is not None})
@@ -69,6 +81,7 @@ def read_description(weights: Path) -> Description:
     for path in (weights.with_suffix(".json"), weights.resolve().with_suffix(".json")):
         if path.exists():
             description = read_json(path, Description, "a model description")
+            _require_rising(description.pixel_range, path)
             if description.model_extra:
                 log.warning("%s: ignoring unknown keys: %s.", path, ", ".join(description.model_extra))
             return description

@@ -7,10 +7,17 @@ from pathlib import Path
 ROOT_VARIABLE = "EDGE_SFDA_SYSTEM_ROOT"  # for a container that sees the host's files elsewhere
 CHIP_ZONES = re.compile(r"(cpu|gpu|soc\d*|tj)-therm(al)?", re.IGNORECASE)
 WHOLE_MODULE_RAIL = "VDD_IN"
+HOTTEST = 85.0  # °C at which work pauses; an Orin throttles at 99
+# A Jetson has the release file or one of the Tegra nodes; other machines have numbered nodes.
+NVIDIA_HARDWARE = ("etc/nv_tegra_release", "dev/nvgpu", "dev/nvhost-gpu", "dev/nvidia[0-9]*")
 
 
 def system_root() -> Path:
     return Path(os.environ.get(ROOT_VARIABLE) or "/")
+
+
+def has_nvidia_gpu() -> bool:
+    return any(any(system_root().glob(pattern)) for pattern in NVIDIA_HARDWARE)
 
 
 def board() -> str | None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from edge_sfda.data.pixel_range import PixelRange
 from edge_sfda.detectors.model import Model
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Detections, Size, size_of
@@ -20,6 +21,7 @@ class Runner(ABC):
     classes: tuple[str, ...]
     provider: str  # what really does the computing
     frame_size: Size | None = None  # the only size that an exported file takes
+    pixel_range: PixelRange | None = None
 
     @abstractmethod
     def infer(self, frame: Tensor) -> Detections:
@@ -52,6 +54,7 @@ class TorchRunner(Runner):
 
     def __init__(self, model: Model, device: torch.device) -> None:
         self.classes, self.provider = model.spec.classes, f"{self.PROVIDER}-{device.type}"
+        self.pixel_range = model.spec.pixel_range
         self._detect = model.stock(device)
 
     def infer(self, frame: Tensor) -> Detections:

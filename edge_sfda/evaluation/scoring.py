@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from statistics import fmean
 
+from edge_sfda.data.frames import Frames
 from edge_sfda.data.labels import Labels, stream_labelled
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.average_precision import Truth, average_precision
@@ -40,7 +41,8 @@ def score(runner: Runner, labels: Labels, progress: Progress = silent) -> Scores
     if unmatched:
         log.warning("Not scored, because the model has no such class: %s.", ", ".join(unmatched))
 
-    frames = tracked(stream_labelled(labels.frames), len(labels.frames), "Scoring", progress)
+    pixel_range = Frames(labels.source, [frame.path for frame in labels.frames]).fix_range(runner.pixel_range)
+    frames = tracked(stream_labelled(labels.frames, pixel_range), len(labels.frames), "Scoring", progress)
     by_class = average_precision(truths, [runner.detect(pixels, frame.path) for frame, pixels in frames])
     name_of = {index: labels.categories[category] for category, index in class_of.items()}
     return Scores(

@@ -28,10 +28,13 @@ class PseudoLabeller:
         self.teacher, self.settings, self.passes = teacher, settings, passes
         # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
         self._opinions: dict[int, list[Detections]] = {}
+        self._pixel_sums: dict[int, float] = {}  # they show when the camera has overwritten a frame
 
     def label(self, images: dict[int, Tensor], epoch: int) -> list[Example]:
         settings = self.settings
-        opinions = {number: list(self._opinions.get(number, ())) for number in images}
+        sums = {number: float(image.sum(dtype=torch.float64)) for number, image in images.items()}
+        unchanged = {number for number in images if self._pixel_sums.get(number) == sums[number]}
+        opinions = {number: list(self._opinions[number]) if number in unchanged else [] for number in images}
         nodes: dict[int, Instances] = {}
         newest = settings.first_views - 1 + epoch
         for turn in range(newest if epoch else 0, newest + 1):
@@ -43,16 +46,20 @@ class PseudoLabeller:
         # Remembered only now, so that a run that is stopped halfway counts no opinion twice.
         if settings.votes > 1:
             self._opinions |= {number: own[1 - settings.votes :] for number, own in opinions.items()}
+            self._pixel_sums |= sums
         return [
             Example(image, self._target(vote(opinions[number][-settings.votes :])), nodes[number])
             for number, image in images.items()
         ]
 
     def state(self) -> State:
-        return {number: [vars(found) for found in own] for number, own in self._opinions.items()}
+        return {
+            number: (self._pixel_sums[number], [vars(found) for found in own]) for number, own in self._opinions.items()
+        }
 
     def restore(self, state: State) -> None:
-        self._opinions = {number: [Detections(**found) for found in own] for number, own in state.items()}
+        self._opinions = {number: [Detections(**found) for found in own] for number, (_, own) in state.items()}
+        self._pixel_sums = {number: pixel_sum for number, (pixel_sum, _) in state.items()}
 
     def _target(self, found: Detections) -> Target:
         found = found.above(self.settings.unsure_above)

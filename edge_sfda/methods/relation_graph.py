@@ -70,6 +70,18 @@ class RelationGraph(nn.Module):
             "graph_contrast": self.settings.contrast * (shares @ contrast(anchors, partners, related, same_image)),
         }
 
+    @torch.no_grad()
+    def matrices(self, nodes: Tensor) -> dict[str, list[list[float]]]:
+        """How one image's nodes relate: by their features alone, by the learnt edges, and as positive pairs."""
+        together = nodes.new_ones(len(nodes), len(nodes), dtype=torch.bool)
+        scores, _ = self(nodes, together)
+        found = {
+            "similarity": F.normalize(nodes) @ F.normalize(nodes).T,
+            "edges": edges(scores, together),
+            "related": related_pairs(scores, together),
+        }
+        return {name: matrix.double().nan_to_num().round(decimals=4).tolist() for name, matrix in found.items()}
+
     def forward(self, nodes: Tensor, same_image: Tensor) -> tuple[Tensor, Tensor]:
         """(R, R) relation scores, and the (R, D) nodes after they have passed along the edges."""
         scores = self.query(nodes) @ self.key(nodes).T

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from edge_sfda.data.batching import Passes
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.frames import Frames
 from edge_sfda.data.geometry import mirror_boxes, resize, stored_image
 from edge_sfda.data.photometric import to_float
 from edge_sfda.detectors.protocol import Detector
@@ -31,12 +31,12 @@ class View:
 PLAIN = View()
 
 
-def stored_images(detector: Detector, frames: FrameFolder, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
+def stored_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
     """Frames at the detector's input size, on the CPU."""
     return frames.stream(paths, lambda frame: stored_image(frame, detector.input_size(size_of(frame))))
 
 
-def input_images(detector: Detector, frames: FrameFolder, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
+def input_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
     """The same, on the detector's device."""
     for path, image in stored_images(detector, frames, paths):
         yield path, image.to(detector.device, non_blocking=True)

@@ -69,7 +69,7 @@ def pool_and_project(
     cells: Tensor, rows: Tensor, columns: Tensor, counts: list[int], weight: Tensor, sparse: bool
 ) -> Tensor:
     """(R, D) product of the regions of (N, M, C) maps, `counts` from each, with a (C × B, D) weight."""
-    images, cell_count, channels = cells.shape
+    images, cell_count, channels = (int(extent) for extent in cells.shape)
     if projects_first(images, cell_count, channels, sum(counts)):
         projected = (cells.flatten(0, 1) @ weight.reshape(channels, -1)).view(images, cell_count * BINS, -1)
         rows, columns = rows.mT.contiguous(), columns.mT.contiguous()

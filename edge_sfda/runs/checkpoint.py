@@ -1,4 +1,4 @@
-"""The state of a stopped run. It is written only when a run stops, because flash storage wears."""
+"""The state from which a stopped or killed run goes on."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from edge_sfda.errors import InputError
 from edge_sfda.files import save_tensors
+from edge_sfda.runs.workspace import CHECKPOINT_FILE
 from edge_sfda.structures import State
 
-CHECKPOINT_FILE = "checkpoint.pt"
+FORMAT_VERSION = 1
 
 
 class Checkpoint:
@@ -28,12 +29,14 @@ class Checkpoint:
         self._sources[section] = source
 
     @torch.no_grad()
-    def keep_tensors(self, section: str, tensors: Sequence[Tensor]) -> None:
-        """Fill them with their saved values, if there are any, and track them."""
+    def keep_tensors(
+        self, section: str, tensors: Sequence[Tensor], values: Callable[[], list[Tensor]] | None = None
+    ) -> None:
+        """Fill them with their saved values, if there are any, and track them. `values` is for those kept elsewhere."""
         if saved := self.read(section):
             for own, value in zip(tensors, saved["tensors"], strict=True):
                 own.copy_(value)
-        self.track(section, lambda: {"tensors": [own.detach() for own in tensors]})
+        self.track(section, lambda: {"tensors": [own.detach() for own in (values() if values else tensors)]})
 
     def drop(self, *sections: str) -> None:
         self._sources |= dict.fromkeys(sections, lambda: None)
@@ -41,10 +44,19 @@ class Checkpoint:
     def size(self) -> int:
         return self.path.stat().st_size if self.path and self.path.exists() else 0
 
-    def write(self) -> None:
+    @property
+    def tracks_anything(self) -> bool:
+        return bool(self._sources)
+
+    def discard(self) -> None:
+        assert self.path
+        self.path.unlink(missing_ok=True)
+
+    def write(self, more: dict[str, State]) -> None:
         """Sections that a resumed run has not reached yet are kept."""
         assert self.path
-        save_tensors(self.path, self._stored() | {section: source() for section, source in self._sources.items()})
+        tracked = {section: source() for section, source in self._sources.items()}
+        save_tensors(self.path, self._stored() | tracked | more | {"format": {"version": FORMAT_VERSION}})
 
     def _stored(self) -> dict[str, State]:
         if not (self.path and self.path.exists()):
@@ -52,4 +64,4 @@ class Checkpoint:
         try:
             return torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # a damaged file can make the reader raise nearly anything
-            raise InputError(f"{self.path} is damaged. Run without --resume to start again.") from error
+            raise InputError(f"{self.path} is damaged.") from error

@@ -1,30 +1,37 @@
 """The few frames that a run keeps for export's checks, because cameras overwrite their folders."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import Frames, file_of, spread, stored_bytes
+from edge_sfda.files import replacing
 
 SAMPLE_FRAMES = 64
 SAMPLE_BYTES = 32_000_000
 
 
-def keep_sample(frames: FrameFolder, folder: Path) -> None:
-    """Copy evenly spaced readable frames. The first is kept whatever its size."""
+def keep_sample(frames: Frames, folder: Path) -> None:
+    """Copy evenly spaced readable frames. Of large ones there are fewer."""
     folder.mkdir(mode=0o700)
+    largest = max(map(stored_bytes, spread(frames.paths, SAMPLE_FRAMES)))
     written = 0
-    for number, (path, _) in enumerate(frames.stream(spread(frames.paths, SAMPLE_FRAMES), _nothing)):
-        try:
-            written += path.stat().st_size
-            if number and written > SAMPLE_BYTES:
-                break
-            shutil.copyfile(path, folder / f"{number:02d}{path.suffix.lower()}")
-        except FileNotFoundError:  # the camera has just deleted it
-            continue
+    for number, path in enumerate(spread(frames.paths, min(SAMPLE_FRAMES, max(2, SAMPLE_BYTES // (largest + 1))))):
+        for _, frame in frames.stream([path]):
+            copy = folder / f"{number:02d}{path.suffix.lower()}"
+            with suppress(FileNotFoundError):  # the camera has just deleted it
+                _write(path, frame, copy)
+                written += copy.stat().st_size
+        if written > SAMPLE_BYTES:
+            break
 
 
-def _nothing(frame: Tensor) -> Tensor:
-    """Decoding only proves that a file is whole, so no pixels need wait in the queue."""
-    return frame.new_empty(0)
+def _write(path: Path, frame: Tensor, copy: Path) -> None:
+    with replacing(copy, private=True) as draft:
+        if file_of(path) == path:
+            shutil.copyfile(path, draft)
+        else:
+            Image.fromarray(frame.permute(1, 2, 0).numpy()).save(draft, "JPEG", quality=95)

@@ -3,5 +3,6 @@
 from edge_sfda_export.exporting import export
 from edge_sfda_export.inference import evaluate, predict
 from edge_sfda_export.latency import bench
+from edge_sfda_export.promotion import promote
 
-__all__ = ["bench", "evaluate", "export", "predict"]
+__all__ = ["bench", "evaluate", "export", "predict", "promote"]

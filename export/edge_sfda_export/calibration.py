@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from torch import Tensor
 
-from edge_sfda_export import optional
+from edge_sfda import optional
 from edge_sfda_export.graph_writer import GraphWriter
 from edge_sfda_export.onnx_runner import CPU, session_options
 from edge_sfda_export.tensors import INPUT, to_input

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import Frames, spread
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Size, size_of
 
@@ -19,18 +19,18 @@ GOLDEN_RATIO = 0.618  # as a step through time, it keeps the first few frames fa
 
 
 class Camera:
-    def __init__(self, frames: FrameFolder, calibrating: bool) -> None:
+    def __init__(self, frames: Frames, calibrating: bool) -> None:
         """Without `calibrating`, every frame may serve the check."""
-        self.folder, self._frames = frames.folder, frames
+        self.name, self._frames = str(frames), frames
         outlines = frames.stream(spread(frames.paths, SAMPLED_FRAMES), lambda frame: torch.empty(0, *size_of(frame)))
         sizes = {path: size_of(outline) for path, outline in outlines}
         if not sizes:
-            raise InputError(f"None of the frames sampled from {self.folder} is readable.")
+            raise InputError(f"None of the frames sampled from {self.name} is readable.")
         counts = Counter(sizes.values())
         self.size: Size = counts.most_common(1)[0][0]
         if len(counts) > 1:
             log.warning(
-                "The frames in %s differ in size. Exporting for the commonest, %d×%d.", self.folder, *self.size[::-1]
+                "The frames in %s differ in size. Exporting for the commonest, %d×%d.", self.name, *self.size[::-1]
             )
         paths = [path for path, size in sizes.items() if size == self.size]
         self.calibration_paths = _scattered(paths[1::2]) if calibrating else []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from edge_sfda import optional
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.protocol import Economies
 from edge_sfda.device.budget import Budget
@@ -14,7 +15,6 @@ from edge_sfda.errors import CheckFailedError
 from edge_sfda.evaluation.runner import Runner, TorchRunner
 from edge_sfda.progress import Progress
 from edge_sfda.runs.record import versions
-from edge_sfda_export import optional
 from edge_sfda_export.branching import with_branches
 from edge_sfda_export.calibration import measure_peaks
 from edge_sfda_export.camera import Camera
@@ -79,6 +79,7 @@ class Drafter:
             classes=self.model.spec.classes,
             frame_width=self.camera.size[1],
             frame_height=self.camera.size[0],
+            pixel_range=self.model.spec.pixel_range,
             inputs=layouts(proto.graph.input),
             outputs=layouts(proto.graph.output),
             precision=precision,

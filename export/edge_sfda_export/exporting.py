@@ -2,13 +2,14 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import cast
 
 import torch
 
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda import optional
+from edge_sfda.data.frames import Frames, Sources
 from edge_sfda.detectors.model import Model, load_model
 from edge_sfda.detectors.protocol import Economies
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
@@ -16,10 +17,11 @@ from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import CheckFailedError, InputError, MissingDependencyError
-from edge_sfda.files import replacing, sha256
+from edge_sfda.files import is_own_folder, replacing, sha256
 from edge_sfda.progress import Progress, silent, tracked
-from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
-from edge_sfda_export import optional
+from edge_sfda.runs.report import add_to_report
+from edge_sfda.runs.serving import share_models
+from edge_sfda.runs.workspace import CURRENT, MODEL_FILE, SAMPLE_FOLDER, Workspace
 from edge_sfda_export.camera import Camera
 from edge_sfda_export.drafts import Draft, Drafter
 from edge_sfda_export.file_names import TIMING_CACHE_FILE, FileNames
@@ -54,7 +56,7 @@ class Export:
 
 def export(
     model: str | Path | None = None,
-    images: str | Path | None = None,
+    images: Sources | None = None,
     out: str | Path | None = None,
     *,
     runs: str | Path = "runs",
@@ -93,8 +95,9 @@ def export(
             budget.check()
             progress(stage, done, total)
 
-        source = load_model(model, options)
-        camera = Camera(FrameFolder(Path(images)), calibrating=precision == "int8" or proposals == "fit")
+        source, frames = load_model(model, options), Frames(images)
+        source = source.for_range(frames.fix_range(source.spec.pixel_range))
+        camera = Camera(frames, calibrating=precision == "int8" or proposals == "fit")
         require_room(source, camera.size, budget)
         count, stock_count = _proposal_counts(source, proposals, camera, hardware, watched)
         try_fp16 = trt and precision is None and _has_fast_fp16(hardware)
@@ -117,11 +120,9 @@ def export(
             try:
                 drafts += _engine_drafts(drafter, drafts[0], names, timing_cache, try_fp16)
             except MissingDependencyError as error:
-                _publish(drafts)
+                _publish(drafts, layout="plain")
                 raise MissingDependencyError(f"Wrote {names.main}, but no engine. {error}") from error
-        _publish(drafts)
-        served = drafts[-1]
-        repository = write_repository(names.folder, served.content, served.manifest) if layout == "triton" else None
+        repository = _publish(drafts, layout)
     files = [ExportedFile(draft.path, draft.manifest.precision, draft.manifest.parity) for draft in drafts]
     return Export(run, camera.size[1], camera.size[0], count, files, repository)
 
@@ -164,9 +165,22 @@ def _engine_drafts(drafter: Drafter, main: Draft, names: FileNames, cache: Path,
     return [drafter.engine(names.engine, main, cache)]
 
 
-def _publish(drafts: list[Draft]) -> None:
+def _publish(drafts: list[Draft], layout: str) -> Path | None:
+    """Returns the Triton repository, if there is one."""
+    folder = drafts[0].path.parent.resolve()
+    in_service = (folder.parent / CURRENT).resolve() == folder and is_own_folder(folder)
+    for draft in drafts:
+        if in_service and draft.manifest.parity.status != "passed":
+            raise CheckFailedError(f"{draft.path} would be served at once, but {draft.manifest.parity.detail}.")
     with ExitStack() as stack:  # all are written before any is renamed, in case the disk fills
         for draft in drafts:
             stack.enter_context(replacing(draft.path)).write_bytes(draft.content)
     for draft in drafts:
         write_manifest(draft.path, draft.manifest)
+    last = drafts[-1]
+    repository = write_repository(last.path.parent, last.content, last.manifest) if layout == "triton" else None
+    checks = {each.path.name: {"precision": each.manifest.precision, **asdict(each.manifest.parity)} for each in drafts}
+    add_to_report(folder, {"exports": checks, "latency": dict.fromkeys(checks)})  # earlier timings were of other files
+    if in_service:
+        share_models(folder)
+    return repository

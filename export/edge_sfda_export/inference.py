@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edge_sfda.data.coco import coco_results, read_coco
-from edge_sfda.data.frames import FrameFolder
+from edge_sfda.data.coco import coco_results
+from edge_sfda.data.frames import Frames, Sources
+from edge_sfda.data.label_formats import read_labels
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.drawing import draw
@@ -34,15 +35,15 @@ def evaluate(
     device: str = "auto",
     progress: Progress = silent,
 ) -> Scores:
-    """Average precision of `model` on the frames that the COCO file `labels` lists."""
-    truth = read_coco(Path(labels), Path(images))
+    """Average precision of `model` on frames with COCO, Pascal VOC or YOLO labels."""
+    truth = read_labels(Path(labels), Path(images))
     with open_runner(model, options, device) as runner:
         return score(runner, truth, progress)
 
 
 def predict(
     model: str | Path,
-    images: str | Path,
+    images: Sources,
     out: str | Path,
     *,
     draw_above: float = 0.5,
@@ -51,15 +52,17 @@ def predict(
     progress: Progress = silent,
 ) -> Predictions:
     """Write every detection to `out/detections.json`, and a picture of each frame with the confident ones."""
-    frames, out = FrameFolder(Path(images)), Path(out)
-    if frames.folder.resolve().is_relative_to(out.resolve()):
+    frames, out = Frames(images), Path(out)
+    if any(source.resolve().is_relative_to(out.resolve()) for source in frames.sources):
         raise InputError(f"--out {out} holds the frames themselves. Choose another folder.")
     results: list[dict[str, object]] = []
+    read = 0
     with open_runner(model, options, device) as runner:
         claim_output_folder(out)
+        frames.fix_range(runner.pixel_range)
         image_ids = {path: number for number, path in enumerate(frames.paths, 1)}
         for path, frame in tracked(frames.stream(frames.paths), len(frames.paths), "Predicting", progress):
-            found, name = runner.detect(frame, path), frames.name(path)
+            found, name, read = runner.detect(frame, path), frames.name(path), read + 1
             results += [
                 {"file_name": name, **row, "category_name": runner.classes[label]}
                 for row, label in zip(coco_results(found, image_ids[path]), found.labels.tolist(), strict=True)
@@ -67,6 +70,4 @@ def predict(
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             draw(frame, found.above(draw_above), runner.classes).save(out / name, quality=90)
     write_json(out / DETECTIONS_FILE, results)
-    return Predictions(
-        out, out / DETECTIONS_FILE, len(frames.paths) - len(frames.skipped), len(results), frames.skipped
-    )
+    return Predictions(out, out / DETECTIONS_FILE, read, len(results), frames.skipped)

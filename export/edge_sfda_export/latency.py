@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge_sfda.data.frames import FrameFolder, spread
+from edge_sfda.data.frames import Frames, Sources, spread
 from edge_sfda.data.geometry import resize
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.device import sensors
@@ -21,6 +21,7 @@ from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.runner import TorchRunner
 from edge_sfda.progress import Progress, silent, tracked
+from edge_sfda.runs.report import add_to_report
 from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
 from edge_sfda.structures import size_of
 from edge_sfda_export.file_names import FileNames
@@ -53,7 +54,7 @@ class Latency:
 
 def bench(
     models: Sequence[str | Path] = (),
-    images: str | Path | None = None,
+    images: Sources | None = None,
     *,
     runs: str | Path = "runs",
     calls: int = 100,
@@ -67,13 +68,17 @@ def bench(
     if not models:
         run = Workspace(Path(runs)).latest_run()
         models = [run / MODEL_FILE, *FileNames(run).existing()]
-    frames = FrameFolder(Path(images) if images else _sample_folder(models, Path(runs)))
+    frames = Frames(images or _sample_folder(models, Path(runs)))
+    frames.fix_range(options.pixel_range)
     pixels = [frame for _, frame in frames.stream(spread(frames.paths, DISTINCT_FRAMES))]
     if not pixels:
-        raise InputError(f"None of the frames sampled from {frames.folder} is readable.")
+        raise InputError(f"None of the frames sampled from {frames} is readable.")
     rows = [_measure(model, pixels, calls, options, device, progress) for model in models]
     if pytorch := next((row for row in rows if row.provider.startswith(TorchRunner.PROVIDER)), None):
         rows = [replace(row, speed_up=pytorch.median_ms / row.median_ms) for row in rows]
+    for row in rows:
+        file = Path(row.model).resolve()
+        add_to_report(file.parent, {"latency": {file.name: asdict(row)}})
     return rows
 
 

@@ -31,6 +31,7 @@ class Manifest:
     classes: tuple[str, ...]
     frame_width: int
     frame_height: int
+    pixel_range: tuple[float, float] | None = None
     inputs: tuple[TensorLayout, ...] = ()
     outputs: tuple[TensorLayout, ...] = ()
     precision: Precision = "fp32"

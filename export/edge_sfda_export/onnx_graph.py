@@ -17,7 +17,7 @@ from edge_sfda_export.tensors import INPUT, OUTPUTS, shape_of
 
 # The newest that TensorRT 10.3, on JetPack 6, is known to read.
 OPSET, IR_VERSION = 17, 8
-CLASSES_KEY = "edge_sfda.classes"
+CLASSES_KEY, PIXEL_RANGE_KEY = "edge_sfda.classes", "edge_sfda.pixel_range"
 LAYERS = ("Conv", "Gemm")
 
 
@@ -64,7 +64,8 @@ def trace(model: Model, frame_size: Size, economies: Economies) -> Graph:
         )
     proto = onnxslim.slim(onnx.load_from_string(traced.getvalue()))
     proto.ir_version = IR_VERSION
-    onnx.helper.set_model_props(proto, {CLASSES_KEY: json.dumps(model.spec.classes)})
+    facts = {CLASSES_KEY: model.spec.classes, PIXEL_RANGE_KEY: model.spec.pixel_range}
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in facts.items()})
     exact = {parameter for layer in network.output_layers for parameter in layer.parameters()}
     names = [name for name, parameter in network.named_parameters(remove_duplicate=False) if parameter in exact]
     return Graph(proto, frozenset(names), network.can_pool_smoothly)

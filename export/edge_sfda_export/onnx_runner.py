@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edge_sfda import optional
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.structures import Detections
-from edge_sfda_export import optional
-from edge_sfda_export.onnx_graph import CLASSES_KEY
+from edge_sfda_export.onnx_graph import CLASSES_KEY, PIXEL_RANGE_KEY
 from edge_sfda_export.tensors import INPUT, OUTPUTS, from_outputs, to_input
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -48,6 +48,7 @@ class OnnxRunner(Runner):
         if CLASSES_KEY not in metadata:
             raise InputError(f"{name} was not written by `edge-sfda export`, so its tensors are unknown.")
         self.classes = tuple(json.loads(metadata[CLASSES_KEY]))
+        self.pixel_range = json.loads(metadata.get(PIXEL_RANGE_KEY, "null"))
         _, height, width, _ = self._session.get_inputs()[0].shape
         self.frame_size = height, width
 

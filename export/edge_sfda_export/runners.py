@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from edge_sfda import optional
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, complete_classes
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.evaluation.runner import Runner, TorchRunner
-from edge_sfda_export import optional
 from edge_sfda_export.engine_runner import REBUILD, EngineRunner, this_platform
 from edge_sfda_export.manifest import read_manifest, why_stale
 from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
@@ -29,6 +29,7 @@ def open_runner(model: str | Path, options: ModelOptions = NO_OPTIONS, device: s
     runner = _open_onnx(path, hardware, device == "auto") if kind == ".onnx" else _open_engine(path, hardware)
     if options.classes:
         runner.classes = complete_classes(options.classes, len(runner.classes), str(path))
+    runner.pixel_range = options.pixel_range or runner.pixel_range
     return runner
 
 
@@ -45,4 +46,6 @@ def _open_engine(path: Path, device: torch.device) -> Runner:
     trt, manifest = optional.tensorrt(), read_manifest(path)
     if cause := why_stale(path, manifest, this_platform(trt)):
         raise InputError(f"{path} is stale: {cause}. {REBUILD}")
-    return EngineRunner(path, manifest.classes, trt)
+    runner = EngineRunner(path, manifest.classes, trt)
+    runner.pixel_range = manifest.pixel_range
+    return runner

@@ -44,7 +44,7 @@ def quantise(exact: Graph, smooth: Graph | None, camera: Camera, progress: Progr
         references = collect_references(runner, camera.frames(camera.calibration_paths), TOLERANCE)
     if sum(len(reference.found.above(TOLERANCE.above)) for reference in references) < TOLERANCE.fewest_boxes:
         raise InputError(
-            f"The model finds too little in the frames of {camera.folder} to calibrate int8. "
+            f"The model finds too little in the frames of {camera.name} to calibrate int8. "
             "Give --images that show its objects, or choose another --precision."
         )
     graph = smooth if smooth and _holds(smooth.proto, references) else exact

@@ -1,5 +1,7 @@
 """The box head as it is exported. Bins stay channels-last, and the weights are rearranged to match."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -21,7 +23,7 @@ class StaticBoxHead(nn.Module):
     def __init__(self, heads: RoIHeads, smooth: bool) -> None:
         super().__init__()
         self.heads, head, side = heads, heads.box_head, pooling.BINS_PER_SIDE
-        self.single_map = isinstance(head, SingleMapHead)
+        self.single_map, self.smooth = isinstance(head, SingleMapHead), smooth
         self.register_buffer(
             "modes", pooling.smoothest_modes(SMOOTH_MODES) if smooth and self.single_map else torch.eye(side)
         )
@@ -29,10 +31,18 @@ class StaticBoxHead(nn.Module):
             weight = (head.fc6.weight.T if self.single_map else head.fc6.weight).unflatten(1, (-1, side, side))
             self.fc6_weight = nn.Parameter(torch.einsum("dcyx,iy,jx->dijc", weight, self.modes, self.modes).flatten(1))
 
+    def projects_first(self, pyramid: Pyramid, regions: int) -> bool:
+        """On a map of few cells, most of the work is done once for all regions."""
+        cells, channels = math.prod(pyramid.sizes[0]), int(pyramid.cells.shape[1])
+        return self.single_map and not self.smooth and pooling.projects_first(1, cells, channels, regions)
+
     def forward(self, pyramid: Pyramid, image_height: int, regions: Tensor) -> Tensor:
-        head, scales = self.heads.box_head, map_scales(pyramid, image_height)
+        head, scales, count = self.heads.box_head, map_scales(pyramid, image_height), int(regions.shape[0])
         if self.single_map:
             rows, columns = pooling.axis_weights(regions * scales[0], pyramid.sizes[0])
+            if self.projects_first(pyramid, count):
+                cells = pyramid.finest()
+                return head.finish(pooling.pool_and_project(cells, rows, columns, [count], head.fc6.weight, False))
             bins = pooling.pool_by_axis(pyramid.finest()[0], self.modes @ rows, self.modes @ columns)
         else:
             bins = gathered_bins(self.heads, pyramid, scales, [regions], static=True)

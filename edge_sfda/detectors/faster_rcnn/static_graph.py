@@ -69,7 +69,7 @@ class StaticFasterRcnn(StaticGraph):
 
     def _describe(self, scene: Scene, regions: Tensor, is_real: Tensor) -> Tensor:
         height, _ = self.stages.padded_size(self.input_size)
-        if not self.skips:
+        if not self.skips or self.box_head.projects_first(scene.pyramid, int(regions.shape[0])):
             return self.box_head(scene.pyramid, height, regions)
         groups = []
         for start, end in pairwise(sorted({round(edge * int(regions.shape[0])) for edge in GROUP_EDGES})):
