@@ -72,7 +72,7 @@ def pool_and_project(
     images, cell_count, channels = (int(extent) for extent in cells.shape)
     if projects_first(images, cell_count, channels, sum(counts)):
         projected = (cells.flatten(0, 1) @ weight.reshape(channels, -1)).view(images, cell_count * BINS, -1)
-        rows, columns = rows.mT.contiguous(), columns.mT.contiguous()
+        rows, columns = (each.transpose(1, 2).contiguous() for each in (rows, columns))
         matrices = (rows[:, :, None, :, None] * columns[:, None, :, None, :]).flatten(1).split(counts)
         multiply = _sparse_product if sparse else torch.matmul
         return torch.cat([multiply(matrix, own) for matrix, own in zip(matrices, projected.unbind(), strict=True)])
