@@ -99,6 +99,7 @@ def test_voc_cannot_be_matched_to_a_model_without_names():
         (lambda: Path("labels/a.txt").write_text("0 50 50 10 10"), "not in pixels"),
         (lambda: yolo(("classes.txt", "Car")), "not one of the 1 named classes"),
         (lambda: (yolo(), Path("data.yaml").write_text("names: [a, b]")), "name different classes"),
+        (lambda: yolo(("classes.txt", "\n")), r"classes\.txt is empty"),
         (lambda: (voc(), yolo()), "both VOC"),
         (lambda: (voc(), shutil.copytree("images/day", "images/night")), "Cannot tell"),
         (lambda: Path("labels/other.txt").touch(), "is named after a frame"),

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from edge_sfda.adaptation import gate
+from edge_sfda.adaptation.deadline import OutOfTimeError
 from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, MOST_HELD_OUT
 from edge_sfda.adaptation.loop import History
 from edge_sfda.adaptation.outcome import Outcome
@@ -16,6 +18,7 @@ from edge_sfda.data.frames import Frames
 from edge_sfda.data.selection import varied_frames
 from edge_sfda.detectors.checkpoint import first_non_finite
 from edge_sfda.detectors.model import Model
+from edge_sfda.detectors.protocol import Detector
 from edge_sfda.errors import InputError
 from edge_sfda.methods.views import look, stored_images
 from edge_sfda.progress import Progress
@@ -114,15 +117,21 @@ class Contest:
         for group in batched(stored_images(detectors[0], self.frames, self.held_out), JUDGED_TOGETHER):
             hashed = {hashlib.sha256(image.numpy().tobytes()).digest(): (path, image) for path, image in group}
             images = {frame: image.to(bench.device) for frame, (_, image) in hashed.items()}
-            for entry, detector in zip(entries, detectors, strict=True):
-                new = {frame: image for frame, image in images.items() if frame not in entry.sightings}
-                views = [
-                    [found for found, _ in look(detector, new.values(), view, bench.passes)] for view in gate.VIEWS
-                ]
-                entry.sightings |= zip(new, zip(*views, strict=True), strict=True)
+            try:
+                for entry, detector in zip(entries, detectors, strict=True):
+                    self._show(entry, detector, images)
+            except OutOfTimeError:
+                if 2 * len(seen) < len(self.held_out) or len(seen) < FEWEST_HELD_OUT:
+                    raise
+                break  # most of the frames will do, and the gate is stricter with fewer
             seen |= {frame: (path, size_of(image)) for frame, (path, image) in hashed.items()}
             bench.progress(f"Judging {subject}", len(seen), len(self.held_out))
         return seen
+
+    def _show(self, entry: _Entry, detector: Detector, images: dict[bytes, Tensor]) -> None:
+        new = {frame: image for frame, image in images.items() if frame not in entry.sightings}
+        views = [[found for found, _ in look(detector, new.values(), view, self.bench.passes)] for view in gate.VIEWS]
+        entry.sightings |= zip(new, zip(*views, strict=True), strict=True)
 
 
 def objections_to(

@@ -16,13 +16,15 @@ from edge_sfda.data.frames import Frames, spread
 from edge_sfda.data.photometric import to_float
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.model import Model
+from edge_sfda.device.allocator import release_unused
 from edge_sfda.errors import DivergedError
 from edge_sfda.methods.norm_statistics import NORM_PIXELS, reestimate_norms
 from edge_sfda.methods.views import input_images
 
 NORM_FRAMES = 32
 STARTS_SHARE = 0.3  # of a time budget, for trying other starting points
-LAST_ROUND, LEAST_TRAINING = 1.25, 1.0  # in units of the time that judging the source took
+# In units of the time that judging a model has taken. A trained one proposes more regions, so it is slower.
+LAST_ROUND, LEAST_TRAINING = 1.5, 1.0
 
 
 def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, bench: Workbench) -> Outcome:
@@ -34,10 +36,11 @@ def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, b
     try:
         started = time.monotonic()
         contest.enter({}, "the source model")
-        judging = time.monotonic() - started
+        judging, started = time.monotonic() - started, time.monotonic()
         depths = gating.norm_depths[: deadline.affords(judging / STARTS_SHARE, len(gating.norm_depths))]
         if depths:
             contest.enter(_with_new_norms(source, frames, training, depths, bench), "starting points")
+            judging = max(judging, (time.monotonic() - started) / len(depths))
         if not contest.anything_found:
             reason = f"The model finds nothing in the {len(held_out)} held-out frames, so it has nothing to learn from."
             return Outcome(source, "kept-source", [reason])
@@ -48,6 +51,7 @@ def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, b
         norms = {key: value.clone() for key, value in _statistics(contest.best.weights).items()}
         bench.checkpoint.keep_tensors("start", list(norms.values()))
         start = source.changed(norms)
+        release_unused()
         with deadline.keeping(LAST_ROUND * judging):
             teacher, history = self_train(start, frames, training, recipe, bench)
         name = "the self-trained model"

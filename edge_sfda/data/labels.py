@@ -1,6 +1,7 @@
 """Labelled frames, whichever file format they came from."""
 
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,7 @@ def stream_labelled(
 
 
 def plain(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def _nameless(names: dict[int, str]) -> bool:

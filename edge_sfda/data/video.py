@@ -1,7 +1,7 @@
 """Frames of video files. Each goes by a path inside its file, such as `clip.mp4/000120.jpg`, and is read in place."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -44,10 +44,12 @@ def index_of(video: Path) -> Index:
         return _index(video, status.st_size, status.st_mtime_ns)
 
 
-class VideoReader(ExitStack):
+class VideoReader(AbstractContextManager):
     """It keeps its place in one file, so that reading in order never seeks."""
 
     _video: Path | None = None
+    _container: Any = None
+    _frames: Any = None
 
     def read(self, path: Path) -> np.ndarray:
         """(H, W, 3) bytes, or (H, W, 1) 16-bit values of a deep grey video. Upright."""
@@ -63,17 +65,28 @@ class VideoReader(ExitStack):
             values = frame.to_ndarray(format="gray16le")[..., None] if index.deep else frame.to_ndarray(format="rgb24")
             return np.ascontiguousarray(np.rot90(values, round(frame.rotation / 90)))
 
+    def close(self) -> None:
+        """It also lets go of the decoder, whose buffers outlive the open file."""
+        if self._container:
+            self._container.close()
+        self._video = self._container = self._frames = None
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _frame_at(self, video: Path, index: Index, time: int) -> Any:
         earlier_keys = index.key_times[index.key_times <= time].tolist()
         if video == self._video and self._time < time and all(key <= self._time for key in earlier_keys[-1:]):
             return self._advance(time)
         # Some containers seek past the key frame that was asked for, so the one before it is the second try.
         for key in [*earlier_keys[:-3:-1], None]:
-            self.close()
-            container = self.enter_context(_open(video))
+            if video != self._video or key is None:
+                self.close()
+                self._container = _open(video)
+                self._container.streams.video[0].thread_count = 1  # each thread would hold frames of its own
             if key is not None:
-                container.seek(key, stream=container.streams.video[0])
-            self._video, self._frames = video, container.decode(video=0)
+                self._container.seek(key, stream=self._container.streams.video[0])
+            self._video, self._frames = video, self._container.decode(video=0)
             if frame := self._advance(time):
                 return frame
         return None

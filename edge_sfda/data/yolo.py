@@ -75,7 +75,9 @@ def _names_near(source: Path) -> dict[int, str]:
 
 def _read_names(file: Path) -> dict[int, str]:
     if file.suffix in (".txt", ".names"):
-        return dict(enumerate(filter(None, map(str.strip, _text(file).splitlines())), 1))
+        if not (lines := _text(file).strip().splitlines()):
+            raise InputError(f"{file} is empty. List the class names in it, one to a line, or remove it.")
+        return dict(enumerate(filter(None, map(str.strip, lines)), 1))
     try:
         content = yaml.load(_text(file), yaml.BaseLoader)  # all text, so that a class called "no" stays one
         if not isinstance(content, dict) or "names" not in content:

@@ -36,6 +36,10 @@ def host_allocator(release: Release) -> Iterator[None]:
 
 def release_unused() -> None:
     gc.collect()  # an objective and its deck refer to each other
+    return_free_pages()
+
+
+def return_free_pages() -> None:
     _GLIBC.malloc_trim(0)
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from edge_sfda.device.allocator import release_unused
+from edge_sfda.device.allocator import release_unused, return_free_pages
 from edge_sfda.device.headroom import memory_pools
 from edge_sfda.device.memory import PeakMemory, resident_bytes
 from edge_sfda.errors import InputError, MemoryFellError, OverBudgetError
 
 SAFE_SHARE = 0.75  # of what is free, when no budget is given
 OOM_SCORE, FIRST_TO_DIE = Path("/proc/self/oom_score_adj"), "1000"
+CLOSE_BYTES = 60_000_000
 CUDA_CONTEXT_BYTES = 300_000_000  # an allowance: neither torch nor the kernel reports it
 
 
@@ -56,6 +57,8 @@ class Budget:
         return self.limit - self._host_bytes()
 
     def check(self) -> None:
+        if self.left() < CLOSE_BYTES:
+            return_free_pages()  # how far a heap fragments is partly chance
         for pool in memory_pools():
             if pool.free < pool.reserve / 2:
                 raise MemoryFellError(
