@@ -63,7 +63,7 @@ def model(random_models):
 
 @pytest.fixture(scope="session")
 def graphs(random_models):
-    return cache(lambda arch: trace(load_model(random_models(arch)), (96, 160), Economies()))
+    return cache(lambda arch: trace(load_model(random_models(arch)), (96, 160), Economies(smooth_pooling=True)))
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def exports(random_models, frames, tmp_path_factory):
 
     def exported(arch):
         if arch not in done:
-            [done[arch]] = export(random_models(arch), frames, tmp_path_factory.mktemp("export")).files
+            [done[arch]] = export(random_models(arch), frames / "0000.png", tmp_path_factory.mktemp("export")).files
         return done[arch]
 
     return exported

@@ -134,7 +134,7 @@ def test_a_wrong_description_is_named(description, cause, state, saved):
         (lambda s: s | {BIAS: torch.ones(9)}, "has shape"),
         (lambda s: s | {BIAS: torch.full((3,), torch.nan)}, "NaN"),
         (lambda s: {"teacher": s, "student": s}, "several models"),
-        (lambda s: {"conv.weight": torch.ones(1)}, "no torchvision Faster R-CNN"),
+        (lambda s: {"conv.weight": torch.ones(1)}, "some other model"),
     ],
 )
 def test_loading_is_strict(damage, cause, state, saved):
@@ -142,7 +142,7 @@ def test_loading_is_strict(damage, cause, state, saved):
         load_model(saved(damage(state)), AS_MOBILE)
 
 
-@pytest.mark.parametrize("length", [0, 100_000])
+@pytest.mark.parametrize("length", [4, 100_000])
 def test_a_cut_off_file_is_named(length, model, tmp_path):
     (tmp_path / "cut.pth").write_bytes(model.read_bytes()[:length])
     with pytest.raises(InputError, match=r"cut\.pth.*cut off"):
@@ -188,7 +188,6 @@ def test_published_weights_come_from_the_cache_with_their_class_names(arch, eps,
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
         (lambda path: path.touch(), "empty file"),
-        (lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path), "some other model"),
     ],
 )
 def test_a_foreign_file_is_named_for_what_it_is(write, kind, tmp_path):

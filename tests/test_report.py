@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import shutil
@@ -34,7 +35,8 @@ def test_the_report_shows_the_run_and_what_came_after_it_and_needs_no_other_file
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
-def test_file_and_class_names_stay_text(cli, model, frames):
+def test_file_and_class_names_stay_text(cli, model, frames, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("edge_sfda"), "propagate", False)  # xdist cannot send such a name
     shutil.copytree(frames, "cam")
     Path("cam/0000.png").rename(f"cam/{MARKUP}.png")
     Path(os.fsdecode(b"cam/<b>\xff.png")).touch()

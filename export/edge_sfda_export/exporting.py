@@ -13,6 +13,7 @@ from edge_sfda.data.frames import Frames, Sources
 from edge_sfda.detectors.model import Model, load_model
 from edge_sfda.detectors.protocol import Economies
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device.allocator import host_allocator, release_unused
 from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
@@ -87,11 +88,14 @@ def export(
         names = FileNames(Path(out), main)
         optional.onnxruntime()  # without it nothing could be checked, so fail before the slow part
         stack.enter_context(first_to_die())
+        stack.enter_context(host_allocator(release="large"))
         budget = Budget(
             asked, hardware if trt else torch.device("cpu"), stack.enter_context(PeakMemory()), resumable=False
         )
 
         def watched(stage: str, done: int, total: int) -> None:
+            if not done:
+                release_unused()
             budget.check()
             progress(stage, done, total)
 

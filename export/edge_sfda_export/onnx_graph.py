@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.protocol import Economies
+from edge_sfda.device.allocator import release_unused
 from edge_sfda.structures import Size
 from edge_sfda_export.tensors import INPUT, OUTPUTS, shape_of
 
@@ -62,7 +63,10 @@ def trace(model: Model, frame_size: Size, economies: Economies) -> Graph:
             opset_version=OPSET,
             dynamo=False,
         )
-    proto = onnxslim.slim(onnx.load_from_string(traced.getvalue()))
+    proto = onnx.load_from_string(traced.getvalue())
+    traced.close()
+    release_unused()  # each step holds several copies of the weights
+    proto = onnxslim.slim(proto)
     proto.ir_version = IR_VERSION
     facts = {CLASSES_KEY: model.spec.classes, PIXEL_RANGE_KEY: model.spec.pixel_range}
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in facts.items()})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from edge_sfda.data.batching import batched
+from edge_sfda.device.allocator import release_unused
 from edge_sfda.errors import CheckFailedError, InputError
 from edge_sfda.progress import Progress, tracked
 from edge_sfda.structures import Detections
@@ -93,5 +94,6 @@ def _holds(proto: onnx.ModelProto, references: list[Reference]) -> bool:
 
 
 def _detections(proto: onnx.ModelProto, frames: list[Tensor]) -> list[Detections]:
+    release_unused()
     with OnnxRunner(proto.SerializeToString(), torch.device("cpu")) as runner:
         return [runner.infer(frame) for frame in frames]
