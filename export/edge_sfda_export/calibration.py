@@ -19,17 +19,27 @@ def measure_peaks(source: onnx.ModelProto, layers: list[onnx.NodeProto], frames:
     """The largest magnitude that matters, by tensor name. The graph reduces each tensor as soon as it is made."""
     writer = GraphWriter(source)
     wanted = {name for layer in layers for name in (layer.input[0], layer.output[0])}
-    names, probes = [], []
-    for node in source.graph.node:
-        writer.copy(node, node.input)
-        if (name := node.output[0]) in wanted:
-            names.append(name)
-            probes += [writer.add(how, [name], f"{name}/{how}", keepdims=0) for how in ("ReduceMin", "ReduceMax")]
+    makers, written = {name: node for node in source.graph.node for name in node.output}, set[str]()
+    names, probes = [name for name in makers if name in wanted], []
+
+    def write(name: str) -> None:
+        """Depth first, so that few tensors are alive at once."""
+        if name in makers and name not in written:
+            node = makers[name]
+            written.update(node.output)
+            for needed in node.input:
+                write(needed)
+            writer.copy(node, node.input)
+
+    for name in names:
+        write(name)
+        probes += [writer.add(how, [name], f"{name}/{how}", keepdims=0) for how in ("ReduceMin", "ReduceMax")]
     outputs = [onnx.helper.make_tensor_value_info(probe, onnx.TensorProto.FLOAT, []) for probe in probes]
 
     runtime, options = optional.onnxruntime(), session_options()
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED  # the default would keep every tensor to the end
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     session = runtime.InferenceSession(writer.finish(outputs).SerializeToString(), options, [CPU])
     readings = np.array([session.run(None, {INPUT: to_input(frame).numpy()}) for frame in frames])
     peaks = {}

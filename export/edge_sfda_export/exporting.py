@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -18,24 +18,21 @@ from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import CheckFailedError, InputError, MissingDependencyError
-from edge_sfda.files import is_own_folder, replacing, sha256
+from edge_sfda.files import sha256
 from edge_sfda.progress import Progress, silent, tracked
-from edge_sfda.runs.report import add_to_report
-from edge_sfda.runs.serving import share_models
-from edge_sfda.runs.workspace import CURRENT, MODEL_FILE, SAMPLE_FOLDER, Workspace
+from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
 from edge_sfda_export.camera import Camera
 from edge_sfda_export.drafts import Draft, Drafter
 from edge_sfda_export.file_names import TIMING_CACHE_FILE, FileNames
-from edge_sfda_export.manifest import write_manifest
 from edge_sfda_export.memory_need import require_room
 from edge_sfda_export.parity import TOLERANCES, Parity, Precision
 from edge_sfda_export.proposals import fit_proposals
-from edge_sfda_export.triton import write_repository
+from edge_sfda_export.publishing import publish
 
 log = logging.getLogger(__name__)
 
 LAYOUTS = ("plain", "triton")
-SLOW_AT_FP16 = (6, 1)  # the one compute capability since 5.3 that is
+SLOW_AT_FP16 = (6, 1)  # a compute capability; all others since 5.3 are fast
 
 
 @dataclass(frozen=True)
@@ -124,9 +121,9 @@ def export(
             try:
                 drafts += _engine_drafts(drafter, drafts[0], names, timing_cache, try_fp16)
             except MissingDependencyError as error:
-                _publish(drafts, layout="plain")
+                publish(drafts, layout="plain")
                 raise MissingDependencyError(f"Wrote {names.main}, but no engine. {error}") from error
-        repository = _publish(drafts, layout)
+        repository = publish(drafts, layout)
     files = [ExportedFile(draft.path, draft.manifest.precision, draft.manifest.parity) for draft in drafts]
     return Export(run, camera.size[1], camera.size[0], count, files, repository)
 
@@ -167,24 +164,3 @@ def _engine_drafts(drafter: Drafter, main: Draft, names: FileNames, cache: Path,
         except CheckFailedError as error:
             log.warning("Falling back to fp32. In fp16, %s", error)
     return [drafter.engine(names.engine, main, cache)]
-
-
-def _publish(drafts: list[Draft], layout: str) -> Path | None:
-    """Returns the Triton repository, if there is one."""
-    folder = drafts[0].path.parent.resolve()
-    in_service = (folder.parent / CURRENT).resolve() == folder and is_own_folder(folder)
-    for draft in drafts:
-        if in_service and draft.manifest.parity.status != "passed":
-            raise CheckFailedError(f"{draft.path} would be served at once, but {draft.manifest.parity.detail}.")
-    with ExitStack() as stack:  # all are written before any is renamed, in case the disk fills
-        for draft in drafts:
-            stack.enter_context(replacing(draft.path)).write_bytes(draft.content)
-    for draft in drafts:
-        write_manifest(draft.path, draft.manifest)
-    last = drafts[-1]
-    repository = write_repository(last.path.parent, last.content, last.manifest) if layout == "triton" else None
-    checks = {each.path.name: {"precision": each.manifest.precision, **asdict(each.manifest.parity)} for each in drafts}
-    add_to_report(folder, {"exports": checks, "latency": dict.fromkeys(checks)})  # earlier timings were of other files
-    if in_service:
-        share_models(folder)
-    return repository

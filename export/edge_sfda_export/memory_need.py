@@ -10,7 +10,7 @@ from edge_sfda.errors import DoesNotFitError
 from edge_sfda.structures import Size
 
 # The tracer, the simplifier and ONNX Runtime each hold the weights in several forms. Both figures are measured.
-WEIGHT_COPIES = 9
+WEIGHT_COPIES = 10
 RUNTIME_BYTES = 100_000_000
 
 
