@@ -1,4 +1,4 @@
-"""Frames of video files. Each goes by a path inside its file, such as `clip.mp4/000120.jpg`, and is read in place."""
+"""Frames of video files. Each goes by a path inside its file, such as `clip.mp4/0000120.jpg`, and is read in place."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

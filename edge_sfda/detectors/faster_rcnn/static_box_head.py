@@ -12,7 +12,7 @@ from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead, gathered_bin
 from edge_sfda.ops import roi_align as pooling
 from edge_sfda.ops.pyramid import Pyramid
 
-SMOOTH_MODES = 4  # per side, of 7; with 3 the benchmark models lose over 1 mAP50
+SMOOTH_MODES = 4  # per side, of 7; with 3 the benchmark models lose up to 1.3 mAP50
 
 
 class StaticBoxHead(nn.Module):
