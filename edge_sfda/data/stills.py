@@ -29,9 +29,9 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MO
 
 def read_frame(path: Path, pixel_range: PixelRange | None = None) -> Tensor:
     """Decode a whole file. The result is channels-last in memory."""
-    if (values := deep_values(path)) is not None:
-        return as_frame(path, values, pixel_range)
     with _opened(path) as picture:
+        if (values := _deep_values(path, picture)) is not None:
+            return as_frame(path, values, pixel_range)
         ImageOps.exif_transpose(picture, in_place=True)
         pixels = np.empty((picture.height, picture.width, 3), np.uint8)
         for top in range(0, picture.height, STRIP_ROWS):  # converting a whole 4K picture holds three more copies
@@ -53,17 +53,11 @@ def as_frame(path: Path, values: np.ndarray, pixel_range: PixelRange | None) -> 
 def deep_values(path: Path) -> np.ndarray | None:
     """(H, W, 1 or 3) raw values. None, from the header alone, for a frame of 8 bits or fewer."""
     with _opened(path) as picture:
-        layout = _layout(picture)
-        if np.dtype(ImageMode.getmode(picture.mode).typestr).itemsize > 1:
-            return _upright(picture)[..., None]
-        if layout == DEEP_GREY_WITH_ALPHA:
-            return np.ascontiguousarray(_upright(picture, "RGBA")[..., :2]).view(">u2")
-        if not layout.startswith("RGB") or layout[-4:] not in OTHER_BYTE_ORDER:
-            return None
-        values = _upright(picture)[..., :3].astype(np.uint16) << 8
-    with _opened(path) as picture:
-        values |= _upright(picture, layout[:-4] + OTHER_BYTE_ORDER[layout[-4:]])[..., :3]
-    return values
+        return _deep_values(path, picture)
+
+
+def to_picture(frame: Tensor) -> Image.Image:
+    return Image.fromarray(frame.permute(1, 2, 0).numpy())
 
 
 def stored_size(path: Path) -> Size:
@@ -98,6 +92,21 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise UnreadableFrameError(path, f"it is over the limit of {MOST_PIXELS:,} pixels") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise UnreadableFrameError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def _deep_values(path: Path, picture: ImageFile.ImageFile) -> np.ndarray | None:
+    layout = _layout(picture)
+    if np.dtype(ImageMode.getmode(picture.mode).typestr).itemsize > 1:
+        return _upright(picture)[..., None]
+    if layout == DEEP_GREY_WITH_ALPHA:
+        return np.ascontiguousarray(_upright(picture, "RGBA")[..., :2]).view(">u2")
+    if not layout.startswith("RGB") or layout[-4:] not in OTHER_BYTE_ORDER:
+        return None
+    values = _upright(picture)[..., :3].astype(np.uint16) << 8
+    picture.close()  # so that only one decoded copy is held
+    with _opened(path) as again:
+        values |= _upright(again, layout[:-4] + OTHER_BYTE_ORDER[layout[-4:]])[..., :3]
+    return values
 
 
 def _layout(picture: ImageFile.ImageFile) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from edge_sfda.data.stills import to_picture
 from edge_sfda.structures import Detections
 
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any number of classes apart
 
 
 def draw(frame: Tensor, found: Detections, classes: Sequence[str]) -> Image.Image:
-    picture = Image.fromarray(frame.permute(1, 2, 0).numpy())
+    picture = to_picture(frame)
     pen = ImageDraw.Draw(picture)
     stroke = max(1, round(min(picture.size) / 200))
     font = ImageFont.load_default(max(9, min(picture.size) // 30))

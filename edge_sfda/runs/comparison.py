@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from edge_sfda.data.frames import Frames, spread
+from edge_sfda.data.stills import to_picture
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Detections, Size, State, size_of
 
@@ -37,7 +37,7 @@ def describe(comparison: list[Compared], frames: Frames, classes: Sequence[str])
     with suppress(InputError):  # the model is made, so frames that have gone since must not fail the run
         for path, small in frames.stream(shown or spread(frames.paths, PICTURES), _shrunk):
             boxes = {side: _boxes(getattr(shown[path], side), shown[path].size, classes) for side in sides}
-            pictures.append({"name": frames.name(path), "size": size_of(small), "jpeg": _jpeg(small), "boxes": boxes})
+            pictures.append({"name": frames.name(path), "jpeg": _jpeg(small), "boxes": boxes})
     return {
         "frames": len(comparison),
         "pictures": pictures,
@@ -69,7 +69,7 @@ def _shrunk(frame: Tensor) -> Tensor:
 
 
 def _jpeg(frame: Tensor) -> str:
-    picture, file = Image.fromarray(frame.permute(1, 2, 0).numpy()), io.BytesIO()
+    picture, file = to_picture(frame), io.BytesIO()
     picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
     picture.save(file, "JPEG", quality=85)
     return base64.b64encode(file.getvalue()).decode()

@@ -4,10 +4,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from PIL import Image
 from torch import Tensor
 
 from edge_sfda.data.frames import Frames, file_of, spread, stored_bytes
+from edge_sfda.data.stills import to_picture
 from edge_sfda.files import replacing
 
 SAMPLE_FRAMES = 64
@@ -34,4 +34,4 @@ def _write(path: Path, frame: Tensor, copy: Path) -> None:
         if file_of(path) == path:
             shutil.copyfile(path, draft)
         else:
-            Image.fromarray(frame.permute(1, 2, 0).numpy()).save(draft, "JPEG", quality=95)
+            to_picture(frame).save(draft, "JPEG", quality=95)
