@@ -1,20 +1,24 @@
-"""Measure a model's `Footprint`: the peak bytes of live tensors, per pixel and per region.
+"""Measure a `Footprint`: the peak bytes of live tensors, per pixel and per region.
 
-The figures go in edge_sfda/detectors/faster_rcnn/architectures.py. They count tensors, so they are the same on any CPU.
+Without arguments it gives each backbone's, for detectors/backbones.py. With an architecture it gives the whole model's
+beside the prediction, to check the family's `map_copies`. They count tensors, so they are the same on any CPU.
 """
 
 import argparse
 import weakref
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from edge_sfda.detectors.backbones import BACKBONES
 from edge_sfda.detectors.model import untrained_model
 from edge_sfda.detectors.protocol import Detector, Footprint, Sampling
 from edge_sfda.structures import Target
 
-REGIONS = 500
+CLASSES, REGIONS = ("background", "object"), 500
 
 
 class LiveTensors(TorchDispatchMode):
@@ -38,40 +42,63 @@ class LiveTensors(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-def peak_bytes(detector: Detector, size: tuple[int, int], regions: int) -> int:
-    image, boxes = torch.rand(3, *size), torch.tensor([[8.0, 8, 60, 60]])
+def run_body(detector: Detector, image: torch.Tensor, learning: bool) -> None:
+    activation, _ = detector.stages.batch([image])
+    with torch.set_grad_enabled(learning):
+        total = sum(each.sum() for each in detector.stages.backbone.body(activation).values())
+    if learning:
+        total.backward()
+
+
+def run_whole(detector: Detector, image: torch.Tensor, learning: bool, regions: int = 1) -> None:
+    boxes = torch.tensor([[8.0, 8, 60, 60]])
+    if learning:
+        target = Target(boxes, torch.tensor([1]), boxes[:0])
+        losses, nodes = detector.losses([image], [target], Sampling(4, 20), [boxes.repeat(regions, 1)])
+        (sum(losses.values()) + nodes.logits.sum()).backward()
+    else:
+        detector.observe([image], regions)
+
+
+def peak_bytes(run: Callable, detector: Detector, size: tuple[int, int], *arguments: int) -> int:
+    image = torch.rand(3, *size, device=detector.device)
     trained = [parameter for parameter in detector.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.grad = torch.zeros_like(parameter)
     with LiveTensors([image, *detector.state_dict().values(), *(each.grad for each in trained)]) as tensors:
-        if trained:
-            target = Target(boxes, torch.tensor([1]), boxes[:0])
-            losses, nodes = detector.losses([image], [target], Sampling(4, 20), [boxes.repeat(regions, 1)])
-            (sum(losses.values()) + nodes.logits.sum()).backward()
-        else:
-            detector.observe([image], regions)
+        run(detector, image, bool(trained), *arguments)
     return tensors.peak
 
 
-def measure(arch: str, pixels: int) -> Footprint:
-    teacher = untrained_model(arch, ("background", "object")).detector(torch.device("cpu"))
-    side = round(pixels**0.5 / 64) * 64
-
+def measure(run: Callable, teacher: Detector, side: int) -> Footprint:
     def per_pixel(detector: Detector) -> int:
-        small, large = (peak_bytes(detector, (height, side), 1) for height in (side // 2, side))
+        small, large = (peak_bytes(run, detector, (height, side)) for height in (side // 2, side))
         return round((large - small) / (side**2 / 2))
 
     learning, recomputing = (
-        tuple(per_pixel(teacher.trainable_copy(frozen, recompute)) for frozen in (["stem", "heads"], ["heads"]))
+        tuple(per_pixel(teacher.trainable_copy(frozen, recompute)) for frozen in (["stem"], []))
         for recompute in (False, True)
     )
-    few, many = (peak_bytes(teacher.trainable_copy(["stem"]), (128, 128), count) for count in (REGIONS, 2 * REGIONS))
-    return Footprint(per_pixel(teacher), learning, recomputing, round((many - few) / REGIONS))
+    return Footprint(per_pixel(teacher), learning, recomputing)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", nargs="?")
+    parser.add_argument("--side", type=int, default=768, help="enough for the maps to outweigh the kernels")
+    args = parser.parse_args()
+    if not args.arch:
+        for name in BACKBONES:
+            detector = untrained_model(f"fasterrcnn_{name}_fpn", CLASSES).detector(torch.device("meta"))
+            print(name, measure(run_body, detector, 4096))
+        return
+    model = untrained_model(args.arch, CLASSES)
+    teacher = model.detector(torch.device("cpu"))
+    student = teacher.trainable_copy(["stem"])
+    few, many = (peak_bytes(run_whole, student, (128, 128), count) for count in (REGIONS, 2 * REGIONS))
+    print("Measured ", replace(measure(run_whole, teacher, args.side), region=round((many - few) / REGIONS)))
+    print("Predicted", model.footprint)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arch")
-    parser.add_argument("--pixels", type=int, default=600_000, help="enough for the maps to outweigh the kernels")
-    args = parser.parse_args()
-    print(measure(args.arch, args.pixels))
+    main()

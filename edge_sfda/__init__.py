@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from edge_sfda.adaptation.train import train
     from edge_sfda.detectors.spec import ModelOptions
     from edge_sfda.device.doctor import doctor
+    from edge_sfda.methods.sigma.settings import SigmaSettings
     from edge_sfda.runs.serving import rollback
 
-__all__ = ["ModelOptions", "Run", "adapt", "doctor", "rollback", "train"]
+__all__ = ["ModelOptions", "Run", "SigmaSettings", "adapt", "doctor", "rollback", "train"]
 
 _HOMES = {
     "ModelOptions": "detectors.spec",
     "Run": "adaptation.job",
+    "SigmaSettings": "methods.sigma.settings",
     "adapt": "adaptation.adapt",
     "doctor": "device.doctor",
     "rollback": "runs.serving",

@@ -14,7 +14,11 @@ class InputError(EdgeSfdaError):
 class UnreadableFrameError(InputError):
     def __init__(self, path: object, cause: str) -> None:
         super().__init__(f"Cannot read {path}: {cause}.")
-        self.cause = cause
+        self.path, self.cause = path, cause
+
+    def __reduce__(self) -> tuple[type, tuple[object, str]]:
+        """So that it can pass between the processes of a crew."""
+        return type(self), (self.path, self.cause)
 
 
 class DivergedError(InputError):

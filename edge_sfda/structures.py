@@ -68,9 +68,10 @@ class Target:
     boxes: Tensor
     labels: Tensor
     ignored: Tensor
+    seed: int | None = None  # for its losses' random samples, so that any process draws the same ones
 
     def to(self, device: torch.device) -> Target:
-        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device))
+        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device), self.seed)
 
     @staticmethod
     def join(parts: list[Target]) -> Target:
@@ -109,9 +110,29 @@ class Instances:
 
 
 @dataclass(frozen=True)
+class Sites:
+    """The S places that a network classifies in some images: cells of its feature maps, or regions.
+
+    Those of one level are in the order of their images. SIGMA draws its nodes from them.
+    """
+
+    maps: list[Tensor]  # (N, C, h, w) for each level
+    features: Tensor  # (S, D)
+    levels: Tensor  # (S,)
+    labels: Tensor  # (S,) the likeliest class other than the background
+    scores: Tensor  # (S,) that class's chance, or NaN where the truth is neither object nor background
+
+    @staticmethod
+    def known(maps: list[Tensor], features: Tensor, levels: Tensor, labels: Tensor) -> Sites:
+        """Labels below zero mark the places to ignore."""
+        return Sites(maps, features, levels, labels, torch.where(labels < 0, torch.nan, (labels > 0).float()))
+
+
+@dataclass(frozen=True)
 class Example:
     """One image to train on. `instances` are the teacher's, when a method needs them."""
 
     image: Tensor
     target: Target
     instances: Instances | None = None
+    companion: Tensor | None = None  # an unlabelled image of the other domain, for SIGMA

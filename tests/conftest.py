@@ -10,9 +10,11 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
+from custom_models import save_custom
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Economies
 from edge_sfda.device import headroom, sensors
+from edge_sfda.device.budget import Budget
 from edge_sfda_cli.main import run
 from edge_sfda_cli.scenes import write_scenes
 from edge_sfda_export.onnx_graph import trace
@@ -59,6 +61,12 @@ def random_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(random_models):
     return random_models(MOBILE)
+
+
+@pytest.fixture(scope="session")
+def fcos(tmp_path_factory):
+    """A small FCOS, put together as a user would."""
+    return save_custom(tmp_path_factory.mktemp("fcos"), "small fcos")[0]
 
 
 @pytest.fixture(scope="session")
@@ -141,3 +149,19 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(headroom, "ROOT", tmp_path / "machine")
     monkeypatch.setenv(sensors.ROOT_VARIABLE, str(headroom.ROOT))
     return Machine(headroom.ROOT)
+
+
+@pytest.fixture
+def starve(machine, monkeypatch):
+    """Make free memory fall at the given passes, counted from now over all runs, and recover after each."""
+    check, fates = Budget.check, []
+
+    def checking(self):
+        machine.set_free(1e7 if fates and fates.pop(0) else 7e9)
+        try:
+            check(self)
+        finally:
+            machine.set_free(7e9)
+
+    monkeypatch.setattr(Budget, "check", checking)
+    return lambda *passes: fates.extend(number in passes for number in range(1, max(passes) + 1))

@@ -17,7 +17,8 @@ from edge_sfda_export.engine_build import build_engine
 
 MOBILE = "fasterrcnn_mobilenet_v3_large_320_fpn"
 RESNET = "fasterrcnn_resnet50_fpn"
-ARCHS = [MOBILE, "fasterrcnn_mobilenet_v3_large_fpn", RESNET, "fasterrcnn_resnet50_fpn_v2"]
+FCOS_RESNET = "fcos_resnet50_fpn"
+ARCHS = [MOBILE, "fasterrcnn_mobilenet_v3_large_fpn", RESNET, "fasterrcnn_resnet50_fpn_v2", FCOS_RESNET]
 CLASSES = random_model.CLASSES
 SIZES = {"min_size": 96, "max_size": 160}
 CPU = torch.device("cpu")
@@ -59,3 +60,13 @@ def random_boxes(count, extent, seed):
 
 def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[key].float(), other[key].float()) for key in one)
+
+
+def assert_finds(found, network):
+    """`found` is what the torchvision network finds in the first scene."""
+    with torch.no_grad():
+        [expected] = network([scene() / 255])
+    assert len(found) == len(expected["scores"]) > 3
+    torch.testing.assert_close(found.scores, expected["scores"], atol=1e-3, rtol=0)
+    assert (torch.cdist(found.boxes, expected["boxes"], p=torch.inf).amin(1) < 0.1).all()
+    assert sorted(found.labels.tolist()) == sorted(expected["labels"].tolist())

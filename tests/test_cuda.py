@@ -16,7 +16,7 @@ from edge_sfda.detectors.model import load_model
 from edge_sfda.errors import DoesNotFitError
 from edge_sfda_export import export
 from edge_sfda_export.engine_runner import DTYPES, EngineRunner
-from helpers import ARCHS, CPU, MOBILE, RESNET, bench, scene
+from helpers import ARCHS, CPU, FCOS_RESNET, MOBILE, RESNET, bench, scene
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -60,6 +60,16 @@ def test_the_smallest_budget_is_kept_on_cuda(arch, random_models, frames, tmp_pa
 def test_training_from_scratch_on_cuda_lowers_the_loss(frames, tmp_path):
     losses = train(frames, frames.with_suffix(".json"), runs=tmp_path, epochs=20, device="cuda").record.epoch_losses
     assert losses[-1]["objectness"] < losses[0]["objectness"] / 2
+
+
+@pytest.mark.parametrize("arch", [MOBILE, FCOS_RESNET])
+def test_sigmas_losses_on_cuda_are_close_to_the_cpus(arch, random_models, frames, tmp_path):
+    settings = {"model": random_models(arch), "method": "sigma", "target_images": frames, "epochs": 1, "runs": tmp_path}
+    cpu, cuda = (
+        train(frames, frames.with_suffix(".json"), device=device, **settings).record.epoch_losses[0]
+        for device in ("cpu", "cuda")
+    )
+    assert cuda.keys() == cpu.keys() and sum(cuda.values()) == pytest.approx(sum(cpu.values()), rel=0.2)
 
 
 @pytest.mark.parametrize("precision", [None, "fp32", "fp16", "int8"])

@@ -1,4 +1,4 @@
-"""Our arrangement of Faster R-CNN against stock torchvision."""
+"""Our arrangement of the detectors against stock torchvision."""
 
 from dataclasses import replace
 from unittest import mock
@@ -17,7 +17,7 @@ from edge_sfda.detectors.faster_rcnn import losses, stages
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Sampling
 from edge_sfda.structures import Target
-from helpers import ARCHS, CPU, MOBILE, RESNET, bench, random_boxes, same_weights, scene, stock_network
+from helpers import ARCHS, CPU, MOBILE, RESNET, assert_finds, bench, random_boxes, same_weights, scene, stock_network
 from stock_irg import StockIrg
 
 
@@ -27,12 +27,8 @@ def test_detections_and_saved_weights_are_the_stock_models(arch, random_models):
     detector, stock = model.detector(CPU), stock_network(arch).eval()
     stock.load_state_dict(detector.weights())
     assert same_weights(detector.weights(), model.weights)
-    with torch.no_grad():
-        [expected] = stock([scene() / 255])
-    [(found, _)] = detector.observe([scene() / 255])
-    assert len(found) == len(expected["scores"]) > 3
-    torch.testing.assert_close(found.scores, expected["scores"], atol=1e-3, rtol=0)
-    assert (torch.cdist(found.boxes, expected["boxes"], p=torch.inf).amin(1) < 0.1).all()
+    assert_finds(detector.observe([scene() / 255])[0][0], stock)
+    assert_finds(model.stock(CPU)(scene()), stock)
 
 
 @pytest.mark.parametrize("size", [(96, 160), (333, 500), (481, 271), (50, 999)])

@@ -15,8 +15,9 @@ from PIL import Image
 
 from edge_sfda import adapt
 from edge_sfda.adaptation import memory_plan
-from edge_sfda.adaptation.memory_need import Layout, Workload
+from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
+from edge_sfda.adaptation.workload import Layout
 from edge_sfda.detectors.model import load_model
 from edge_sfda.device import budget
 from edge_sfda.device.headroom import Pool, memory_pools
@@ -64,11 +65,11 @@ def plan_for(random_models, tmp_path_factory):
     Image.new("RGB", (1920, 1080)).save(frame)
     model = load_model(random_models(RESNET))
     model = replace(model, spec=replace(model.spec, min_size=600, max_size=1333))
-    workloads = {recipe: Workload(model, [frame], recipe, CPU) for recipe in (PAPER, DEFAULT)}
+    workloads = {recipe: AdaptingWorkload(model, [frame], recipe, CPU) for recipe in (PAPER, DEFAULT)}
 
     def plan(recipe, limit):
         allowed = SimpleNamespace(asked=limit, limit=limit, floor=GB, peak=SimpleNamespace(bytes=0))
-        return memory_plan.choose_plan(workloads[recipe], recipe, allowed)
+        return memory_plan.choose_plan(workloads[recipe], allowed)
 
     return plan
 
@@ -85,7 +86,6 @@ def test_a_plan_fits_and_changes_the_recipe_only_when_nothing_else_would(plan_fo
         return
     plan = plan_for(recipe, limit)
     assert plan.expected_bytes <= limit
-    assert (plan.applied_to(recipe) == recipe) == (not plan.compromises)
     assert not plan.compromises or limit < unchanged
     assert plan_for(recipe, 50 * GB).layout == Layout(600 * 1066, recompute=False, release="none")
 
@@ -125,7 +125,7 @@ def test_a_leaner_layout_trains_the_same_weights(lean, model, frames, tmp_path, 
     recipe = replace(PAPER, schedule=schedule, sampling=DEFAULT.sampling, labelling=replace(PAPER.labelling, nodes=8))
     runs = []
     for layout in (Layout(10**6, recompute=False, release="none"), lean):
-        monkeypatch.setattr(memory_plan, "_layouts", lambda *_, layout=layout: [layout])
+        monkeypatch.setattr(AdaptingWorkload, "layouts", lambda *_, layout=layout: [layout])
         runs.append(adapt(model, frames, runs=tmp_path, recipe=recipe, device="cpu"))
     source, plain, leaner = (load_model(path).weights for path in (model, runs[0].model, runs[1].model))
     if lean.park_teacher:
@@ -156,3 +156,13 @@ def test_the_run_is_first_to_die_and_reports_what_it_wrote(model, frames, tmp_pa
     assert 0 < run.record.bytes_written - sum(path.stat().st_size for path in files) < 10**4  # the first checkpoint
     key = "roi_heads.box_head.fc6.weight"  # frozen, and held in half precision where the device has it
     assert torch.equal(load_model(run.model).weights[key], load_model(model).weights[key])
+
+
+def test_sigma_keeps_the_smallest_budget_that_a_refusal_names(fcos, frames, tmp_path):
+    command = ["train", "--images", frames, "--labels", frames.with_suffix(".json"), "--model", fcos, "--epochs", "1"]
+    command += ["--method", "sigma", "--target-images", frames, "--runs", tmp_path, "--device", "cpu"]
+    command += ["--min-size", "320", "--max-size", "640"]
+    smallest = run_alone(*command, "--memory-budget", "100MB")[0]["smallest_budget_bytes"]
+    answer, peak = run_alone(*command, "--memory-budget", str(smallest))
+    assert answer["ok"] and 0.8 * smallest < peak <= smallest
+    assert answer["memory_plan"]["compromises"] == ["1 of a batch's images at a time"]

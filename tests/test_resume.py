@@ -4,35 +4,16 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
 from edge_sfda import adapt
-from edge_sfda.adaptation import memory_plan
-from edge_sfda.adaptation.memory_need import Layout
+from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
+from edge_sfda.adaptation.workload import Layout
 from edge_sfda.detectors.model import load_model
 from edge_sfda.device.budget import Budget
 from edge_sfda.errors import MemoryFellError
 from helpers import same_weights
 
-PLENTY, SCARCE = 7e9, 1e7
 QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")
-
-
-@pytest.fixture
-def starve(machine, monkeypatch):
-    """Make free memory fall at the given passes, counted from now over all runs, and recover after each."""
-    check, fates = Budget.check, []
-
-    def checking(self):
-        machine.set_free(SCARCE if fates and fates.pop(0) else PLENTY)
-        try:
-            check(self)
-        finally:
-            machine.set_free(PLENTY)
-
-    monkeypatch.setattr(Budget, "check", checking)
-    return lambda *passes: fates.extend(number in passes for number in range(1, max(passes) + 1))
 
 
 def until_done(**settings):
@@ -66,7 +47,7 @@ def test_a_gated_run_ends_the_same_wherever_it_is_stopped(starve, trained, demo,
 
 
 def test_a_run_with_its_teacher_on_disk_ends_the_same(starve, model, frames, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory_plan, "_layouts", lambda *_: [Layout(10**6, True, "none", park_teacher=True)])
+    monkeypatch.setattr(AdaptingWorkload, "layouts", lambda *_: [Layout(10**6, True, "none", park_teacher=True)])
     recipe = replace(PAPER, schedule=replace(PAPER.schedule, batch_size=3), sampling=DEFAULT.sampling, graph=None)
     settings = {"model": model, "images": frames, "recipe": recipe, "epochs": 2}
     whole = adapt(**settings, runs=tmp_path / "whole", device="cpu")

@@ -1,9 +1,12 @@
 import json
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
-from helpers import CLASSES, MOBILE, stock_network
+from edge_sfda.detectors.model import load_model
+from helpers import CLASSES, MOBILE, same_weights, stock_network
 
 
 def described():
@@ -28,3 +31,70 @@ def test_new_classes_get_a_new_head_and_odd_boxes_do_no_harm(cli, model, frames)
     cli("train", "--images", frames, "--labels", "labels.json", "--model", model, "--epochs", "1")
     assert described()["classes"] == [*CLASSES, "dog"]
     stock_network(MOBILE, classes=4).load_state_dict(torch.load("runs/latest/model.pth", weights_only=True))
+
+
+@pytest.fixture
+def labelled(frames):
+    return ("train", "--images", frames, "--labels", frames.with_suffix(".json"), "--device", "cpu")
+
+
+@pytest.mark.parametrize(("family", "matching"), [("model", "single"), ("fcos", "bce")])
+def test_sigma_ships_a_plain_detector_and_shows_its_affinities(family, matching, cli, labelled, frames, request):
+    start = request.getfixturevalue(family)
+    shutil.copytree(frames, "cam")
+    Path("cam/broken.png").touch()
+    settings = ("--matching", matching, "--node-weight", 0.5, "--matching-weight", 0, "--epochs", 1)
+    answer = cli(*labelled, "--model", start, "--method", "sigma", "--target-images", "cam", *settings)
+    [losses] = answer["epoch_losses"]
+    assert all(losses[name] > 0 for name in ("class", "node_class", "quadratic", "node_domain", "map_domain"))
+    assert losses["matching"] == 0 and answer["settings"]["sigma"]["matching"] == matching
+    assert answer["skipped_files"].keys() == {"broken.png"} and answer["inputs"]["target_images"] == "cam"
+    assert load_model(answer["model"]).weights.keys() == load_model(start).weights.keys()
+    page = Path(answer["report"]).read_text()
+    assert all(words in page for words in ("The learnt affinity", "Its ground truth", "before and after"))
+
+
+@pytest.mark.parametrize("method", ["supervised", "sigma"])
+def test_a_stopped_run_ends_with_the_weights_of_an_unbroken_one(method, cli, starve, labelled, fcos, frames):
+    start = ("--model", fcos, "--method", method, "--target-images", frames)
+    if method == "supervised":  # with live norms, whose statistics are saved too
+        start = ("--arch", "fcos_mobilenet_v3_small_fpn", "--min-size", 96, "--max-size", 160)
+    command = (*labelled, *start, "--epochs", 2, "--batch-size", 2)
+    whole = cli(*command, "--runs", "whole")
+    starve(2, 5, 7)  # within an epoch, at the start of the next, and within that
+    for _ in range(3):
+        cli(*command, "--resume", expect=75)
+    assert "schedule" in cli(*command, "--resume", "--batch-size", 3, expect=2)["error"]
+    broken = cli(*command, "--resume")
+    assert (broken["run"], broken["resumed_from_step"]) == ("runs/0001", 4)
+    assert same_weights(load_model(broken["model"]).weights, load_model(whole["model"]).weights)
+
+
+def test_a_run_does_not_resume_on_other_labels(cli, starve, model, frames):
+    shutil.copytree(frames, "cam")
+    Path("labels").mkdir()
+    Path("labels/classes.txt").write_text("person\ncar\n")
+    Path("labels/0000.txt").write_text("1 0.5 0.5 0.2 0.2")
+    command = ("train", "--images", "cam", "--labels", "labels", "--model", model, "--resume")
+    starve(1)
+    cli(*command, expect=75)
+    Path("labels/0000.txt").write_text("1 0.5 0.5 0.3 0.2")
+    assert "labelled_frames" in cli(*command, expect=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("--method", "sigma"), "needs --target-images"),
+        (("--target-images", "."), "need --method sigma"),
+        (("--node-weight", 1), "need --method sigma"),
+        (("--method", "irg"), "Unknown method"),
+        (("--method", "sigma", "--target-images", "absent"), "absent"),
+        (("--method", "sigma", "--target-images", ".", "--matching", "many"), "Unknown matching"),
+        (("--method", "sigma", "--target-images", ".", "--node-weight", "nan"), "node weight"),
+        (("--model", "a.pth", "--backbone", "imagenet"), "either --model or --backbone"),
+        (("--model", "torchvision:fcos_resnet18_fpn"), "publishes no weights"),
+    ],
+)
+def test_bad_usage_is_named(arguments, cause, cli, labelled):
+    assert cause in cli(*labelled, *arguments, expect=2)["error"]

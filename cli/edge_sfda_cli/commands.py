@@ -3,7 +3,7 @@
 import os
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -49,11 +49,8 @@ def adapt(
     time_budget: Annotated[str | None, Option(metavar="TIME", help="End within this time, such as 10m.")] = None,
     duty_cycle: Annotated[float, Option(metavar="SHARE", help="Work for only this share of the time.")] = 1.0,
     max_temperature: Annotated[float, Option(metavar="CELSIUS", help="Pause when the device is this hot.")] = HOTTEST,
-    checkpoint_every: Annotated[
-        str | None,
-        Option(metavar="TIME", help="How often to save. Default: after 20s, then ever more rarely, up to 10m."),
-    ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")] = False,
+    checkpoint_every: o.CheckpointEvery = None,
+    resume: o.Resume = False,
     runs: o.Runs = o.DEFAULT_RUNS,
     arch: o.Arch = None,
     classes: o.Classes = None,
@@ -221,7 +218,23 @@ def train(
     images: o.LabelledImages,
     labels: o.Labels,
     model: o.OptionalModel = None,
+    backbone: Annotated[
+        str | None, Option(metavar="imagenet|FILE", help="Start a new model from these backbone weights.")
+    ] = None,
+    method: Annotated[str, Option(metavar="supervised|sigma", help="sigma also uses --target-images.")] = "supervised",
+    target_images: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="Unlabelled frames or videos from the new camera.")
+    ] = None,
+    matching: Annotated[
+        str | None, Option(metavar="single|bce|mse", help="SIGMA's matching: single (the default) or multiple.")
+    ] = None,
+    node_weight: Annotated[float | None, Option(help="SIGMA's lambda 1, on node classification.")] = None,
+    matching_weight: Annotated[float | None, Option(help="SIGMA's lambda 2, on matching.")] = None,
     epochs: o.Epochs = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Labelled images per step, over all processes.")] = None,
+    memory_budget: o.MemoryBudget = None,
+    checkpoint_every: o.CheckpointEvery = None,
+    resume: o.Resume = False,
     runs: o.Runs = o.DEFAULT_RUNS,
     arch: o.Arch = None,
     classes: o.Classes = None,
@@ -232,15 +245,25 @@ def train(
     seed: o.Seed = 0,
     json: o.Json = False,
 ) -> Report:
-    """Train on labelled frames, from --model or from scratch."""
+    """Train on labelled frames, from --model, from --backbone or from scratch."""
     options = o.model_options(arch, classes, min_size, max_size, pixel_range)
+    stated = {"matching": matching, "node_weight": node_weight, "matching_weight": matching_weight}
+    given: dict[str, Any] = {name: value for name, value in stated.items() if value is not None}
     with terminal() as progress:
         run = edge_sfda.train(
             images,
             labels,
             model=model,
+            backbone=backbone,
+            method=method,
+            target_images=target_images,
+            sigma=edge_sfda.SigmaSettings(**given) if given else None,
             runs=runs,
             epochs=epochs,
+            batch_size=batch_size,
+            memory_budget=memory_budget,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
             options=options,
             device=device,
             seed=seed,

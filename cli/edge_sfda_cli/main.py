@@ -15,6 +15,7 @@ from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError, TryLate
 from edge_sfda_cli.commands import app
 from edge_sfda_cli.options import variable_of
 from edge_sfda_cli.summaries import Report
+from edge_sfda_cli.terminal import is_follower
 
 # Typer bundles its own Click or uses the installed one, by version, and exports only this subclass.
 UsageError = typer.BadParameter.__mro__[1]
@@ -31,7 +32,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # file names need not be text
-    sys.exit(run(sys.argv[1:]))
+    # Under torchrun all processes reach the same answer, and the first gives it.
+    with redirect_stdout(None if is_follower() else sys.stdout):
+        sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
@@ -75,15 +78,13 @@ def _explain(cause: BaseException) -> EdgeSfdaError:
     if isinstance(cause, EdgeSfdaError):
         return cause
     if isinstance(cause, Stopped):
-        return TryLaterError(
-            f"Stopped by {cause}. Earlier runs are untouched, and `adapt --resume` continues a stopped one."
-        )
+        return TryLaterError(f"Stopped by {cause}. Earlier runs are untouched, and --resume continues a stopped one.")
     if isinstance(cause, UsageError):
         return InputError(f"{cause.format_message()} See --help.")  # type: ignore[attr-defined]
     if isinstance(cause, MemoryError) or any(sign in str(cause) for sign in OUT_OF_MEMORY_SIGNS):
         return DoesNotFitError(f"Out of memory. Free some, raise any --memory-budget, or lower --min-size. {cause}")
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return DoesNotFitError(f"The disk is full ({cause}). Free some space; `adapt --resume` keeps what was saved.")
+        return DoesNotFitError(f"The disk is full ({cause}). Free some space; --resume keeps what was saved.")
     if isinstance(cause, OSError) and cause.filename:
         return InputError(f"{cause.filename}: {cause.strerror}.")
     traceback.print_exception(cause)

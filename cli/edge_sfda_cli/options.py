@@ -27,7 +27,11 @@ Epochs = Annotated[int | None, Option(min=1, help="Passes over the frames.")]
 MemoryBudget = Annotated[
     str | None, Option(metavar="SIZE", help="The most memory to use, such as 1.5GB. Default: 75% of what is free.")
 ]
-Arch = Annotated[str | None, Option(help="The torchvision constructor, when the model has no .json file.")]
+CheckpointEvery = Annotated[
+    str | None, Option(metavar="TIME", help="How often to save. Default: after 20s, then ever more rarely, up to 10m.")
+]
+Resume = Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")]
+Arch = Annotated[str | None, Option(help="Such as fcos_resnet50_fpn, for a new model or one without a .json file.")]
 Classes = Annotated[str | None, Option(help="Class names in the model's order, separated by commas.")]
 MinSize = Annotated[int | None, Option(min=1, help="The short side to which the model resizes frames.")]
 MaxSize = Annotated[int | None, Option(min=1, help="The limit on the long side after resizing.")]

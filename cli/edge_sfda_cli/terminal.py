@@ -1,6 +1,7 @@
 """Progress and log lines, always on standard error."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,13 +13,17 @@ from edge_sfda.progress import Progress
 SECONDS_BETWEEN_LINES = 30
 
 
+def is_follower() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
 @contextmanager
 def terminal() -> Iterator[Progress]:
-    with _bar() if sys.stderr.isatty() else _lines() as progress:
+    with _bar() if sys.stderr.isatty() and not is_follower() else _lines() as progress:
         handler = logging.StreamHandler()  # made now, because the bar swaps sys.stderr to stay below other lines
         loggers = [logging.getLogger(name) for name in ("edge_sfda", "edge_sfda_export", "edge_sfda_cli")]
         for logger in loggers:
-            logger.setLevel(logging.INFO)
+            logger.setLevel(logging.ERROR if is_follower() else logging.INFO)
             logger.addHandler(handler)
         try:
             yield progress

@@ -1,35 +1,32 @@
 """The main job: adapt a detector to unlabelled frames."""
 
-import logging
 import math
 from dataclasses import asdict
 from pathlib import Path
 
+from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
+from edge_sfda.adaptation.bench_setup import open_bench
 from edge_sfda.adaptation.deadline import Deadline, OutOfTimeError
 from edge_sfda.adaptation.gated import adapt_gated
 from edge_sfda.adaptation.job import Job, Run, open_job
-from edge_sfda.adaptation.memory_need import Workload
 from edge_sfda.adaptation.memory_plan import choose_plan
 from edge_sfda.adaptation.outcome import NO_TIME, Outcome
 from edge_sfda.adaptation.recipes import Recipe, find_recipe
-from edge_sfda.adaptation.supervisor import Supervisor
+from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
 from edge_sfda.adaptation.ungated import adapt_ungated
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data import selection
-from edge_sfda.data.batching import Passes
 from edge_sfda.data.frames import Frames, Sources
 from edge_sfda.detectors.model import Model, load_model
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, read_description
-from edge_sfda.device.allocator import cuda_cap, host_allocator
+from edge_sfda.device.allocator import host_allocator
 from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
 from edge_sfda.device.sensors import HOTTEST
 from edge_sfda.durations import parse_duration
 from edge_sfda.progress import Progress, silent
-from edge_sfda.runs.workspace import MODEL_FILE, TEACHER_FILE, Workspace
-
-log = logging.getLogger(__name__)
+from edge_sfda.runs.workspace import MODEL_FILE, Workspace
 
 SECONDS_PER_CANDIDATE, FEWEST_CANDIDATES = 0.2, 300  # of a time budget; decoding one takes about a tenth of that
 FRAMES_PER_CHECK = 16
@@ -59,9 +56,8 @@ def adapt(
     `time_budget` and `checkpoint_every` are seconds, or text such as "10m".
     """
     deadline = Deadline(math.inf if time_budget is None else parse_duration(time_budget, "--time-budget"))
-    save_every = None if checkpoint_every is None else parse_duration(checkpoint_every, "--checkpoint-every")
     chosen, pacing = find_recipe(recipe, epochs), Pacing(duty_cycle, max_temperature)
-    asked = None if memory_budget is None else parse_budget(memory_budget)
+    asked, save_every = parse_budget(memory_budget), parse_interval(checkpoint_every)
     frames = Frames(images)
     hardware = select_device(device)
     settings = {"recipe": recipe if isinstance(recipe, str) else "custom", **asdict(chosen)}
@@ -76,20 +72,13 @@ def adapt(
             if not job.earlier:
                 affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
                 frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
-            workload = Workload(source, frames.paths, chosen, hardware)
-            plan = choose_plan(workload, chosen, budget, job.memory_plan)
-            job.memory_plan, chosen = asdict(plan), plan.applied_to(chosen)
-            log.info("%s", plan)
+            workload = AdaptingWorkload(source, frames.paths, chosen, hardware)
+            plan = choose_plan(workload, budget, job.memory_plan)
+            chosen = workload.variants[plan.compromises]
             source = source.arranged(hardware, chosen.compact)
 
         supervisor = Supervisor(budget, deadline, pacing, job.save, save_every)
-        passes = Passes(plan.layout.pixels_per_pass, supervisor.between_passes)
-        teacher_file = job.folder / TEACHER_FILE if plan.layout.park_teacher else None
-        bench = Workbench(
-            hardware, passes, plan.layout.recompute, teacher_file, job.count_written, progress, job.checkpoint, deadline
-        )
-        for_gpu = budget.left() - workload.runtime_bytes - workload.decoding_bytes
-        with supervisor.saving_when_stopped(), host_allocator(plan.layout.release), cuda_cap(hardware, for_gpu):
+        with open_bench(job, plan, workload, supervisor, progress) as bench:
             outcome = _run(source, chosen, job, bench)
         with host_allocator(release="all"):
             return job.finish(outcome, pacing.paused_seconds)
@@ -97,7 +86,7 @@ def adapt(
 
 def _for_this_camera(source: Model, job: Job) -> Model:
     """Deep frames keep the range of the workspace's earlier runs, which the camera pipeline is set up for."""
-    job.require_same({"model_description": asdict(source.spec)})
+    job.require_same({"model_description": source.spec.described()})
     if job.earlier:
         return source.for_range(job.frames.pixel_range)
     earlier = (read_description(run / MODEL_FILE).pixel_range for run in Workspace(job.folder.parent).by_standing())

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import torch
 from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.data.frames import Frames, file_of
 from edge_sfda.detectors.model import PUBLISHED_PREFIX
+from edge_sfda.device.crew import ALONE, Crew
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.errors import InputError
 from edge_sfda.files import sha256, write_json
@@ -41,6 +42,8 @@ class Run:
 
 
 class Job:
+    """Each process of a crew has one, and only the leader's writes."""
+
     def __init__(
         self,
         command: str,
@@ -50,11 +53,12 @@ class Job:
         folder: Path,
         device: torch.device,
         peak: PeakMemory,
+        crew: Crew,
     ) -> None:
         self.command, self.settings, self.frames, self.inputs = command, settings, frames, inputs
-        self.folder, self.device, self.peak = folder, device, peak
+        self.folder, self.device, self.peak, self.crew = folder, device, peak, crew
         self.started, self.begun = time.perf_counter(), False
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = Checkpoint(folder, crew)
         self.earlier = self.checkpoint.read("job") or {}  # from before the run was stopped
         self.memory_plan: State | None = self.earlier.get("memory_plan")
         self.bytes_replaced: int = self.earlier.get("bytes_replaced", 0)
@@ -79,8 +83,8 @@ class Job:
     def begin(self) -> None:
         """Call once the job is known to fit and its frames are chosen."""
         if not (self.earlier or self.begun):
-            keep_sample(self.frames, self.folder / SAMPLE_FOLDER)
-        self.begun = True
+            self.crew.by_leader(lambda: keep_sample(self.frames, self.folder / SAMPLE_FOLDER))
+        self.begun = self.crew.leads
 
     def count_written(self, size: int) -> None:
         self.bytes_replaced += size
@@ -104,6 +108,9 @@ class Job:
         self.bytes_replaced = replaced
 
     def finish(self, outcome: Outcome, paused_seconds: float = 0.0) -> Run:
+        return self.crew.by_leader(lambda: self._write(outcome, paused_seconds))
+
+    def _write(self, outcome: Outcome, paused_seconds: float) -> Run:
         frames = self.frames
         outcome.model.save(self.folder / MODEL_FILE)
         seen = describe(outcome.comparison, frames, outcome.model.spec.classes)
@@ -146,23 +153,29 @@ def open_job(
     command: str,
     settings: Mapping[str, object],
     frames: Frames,
-    files: dict[str, str | Path | None],
+    files: Mapping[str, str | Path | None],
     runs: Path,
     device: torch.device,
     seed: int,
     resume: bool = False,
+    crew: Crew = ALONE,
+    frames_name: str = "images",
 ) -> Iterator[Job]:
     """`files` are the other inputs by name, to be hashed."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    with Workspace(runs).new_run(lambda run: resume and _can_go_on(run)) as folder, PeakMemory() as peak:
-        inputs = {"images": str(frames)}
+    with ExitStack() as stack:
+        new_run = Workspace(runs).new_run(lambda run: resume and _can_go_on(run))
+        folder, peak = crew.by_leader(lambda: stack.enter_context(new_run)), stack.enter_context(PeakMemory())
+        inputs = {frames_name: str(frames)}
         for name, file in files.items():
             if file is not None:
                 inputs[name] = str(file)
                 if not str(file).startswith(PUBLISHED_PREFIX) and Path(file).is_file():
                     inputs[f"{name}_sha256"] = sha256(Path(file))
-        job = Job(command, {**settings, "device": device.type, "seed": seed}, frames, inputs, folder, device, peak)
+        job = Job(
+            command, {**settings, "device": device.type, "seed": seed}, frames, inputs, folder, device, peak, crew
+        )
         torch.manual_seed(seed)
         try:
             yield job

@@ -3,16 +3,18 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from edge_sfda.adaptation.deadline import OutOfTimeError
 from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.device.crew import Crew
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.structures import Example
 
@@ -35,8 +37,9 @@ class Schedule:
     clip: float = 10.0  # on the gradient's norm
 
     def __post_init__(self) -> None:
-        if self.epochs < 1:
-            raise InputError(f"--epochs must be at least 1, not {self.epochs}.")
+        for option, count in (("--epochs", self.epochs), ("--batch-size", self.batch_size)):
+            if count < 1:
+                raise InputError(f"{option} must be at least 1, not {count}.")
 
     def steps(self, examples_per_epoch: int) -> int:
         return self.epochs * math.ceil(examples_per_epoch / self.batch_size)
@@ -72,7 +75,7 @@ class History:
     images_trained: int = 0
     epoch_losses: list[dict[str, float]] = field(default_factory=list)
     steps_cut: int = 0  # by the time budget
-    relations: dict[str, list[list[float]]] = field(default_factory=dict)  # of the last image, for the report
+    relations: dict[str, list[list[float]]] = field(default_factory=dict)  # of the last step, for the report
 
     def add_step(self, epoch: int, index: int, images: int, losses: Mapping[str, float]) -> None:
         self.steps += 1
@@ -88,10 +91,20 @@ class History:
         return [f"To end in time, training took {self.steps} of its {planned} steps."] if self.steps_cut else []
 
 
-def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
+class _Network(nn.Module):
+    """An objective in the form that DistributedDataParallel wraps."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.learnt, self.forward = nn.ParameterList(objective.parameters()), objective.losses
+
+
+def fit(
+    objective: Objective, schedule: Schedule, bench: Workbench, rate_factors: Mapping[nn.Parameter, float] | None = None
+) -> History:
     """It can be stopped before any pass. The checkpoint then holds the state from the start of that step."""
     parameters, checkpoint = objective.parameters(), bench.checkpoint
-    optimizer = _optimizer(parameters, schedule)
+    optimizer = _optimizer(parameters, schedule, rate_factors or {})
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
     steps = planned = schedule.steps(objective.examples_per_epoch)
     steps_per_epoch = steps // schedule.epochs
@@ -113,12 +126,21 @@ def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
         },
     )
 
+    losses: Callable[[list[Example]], dict[str, Tensor]] = objective.losses
+    unshared: Callable[[], AbstractContextManager[None]] = nullcontext
+    if bench.crew.size > 1:
+        # A method may skip some of its layers on a batch.
+        losses = parallel = DistributedDataParallel(_Network(objective), find_unused_parameters=True)
+        unshared = parallel.no_sync
+
     def take_step(step: int) -> None:
         epoch, index = divmod(step - 1, steps_per_epoch)
         totals: Counter[str] = Counter()
         if batch := objective.batch(epoch, index):
             for part in bench.passes(batch, lambda example: example.image):
-                totals.update(_add_gradients(objective.losses(part), len(part) / len(batch), scaler, step))
+                with nullcontext() if part[-1] is batch[-1] else unshared():  # gradients cross once a step
+                    totals.update(_add_gradients(losses(part), len(part) / len(batch), scaler, bench.crew))
+                _require_finite(totals, step)
             for group in optimizer.param_groups:
                 group["lr"] = group["factor"] * schedule.rate_at(step, steps)
             scaler.unscale_(optimizer)
@@ -147,18 +169,19 @@ def fit(objective: Objective, schedule: Schedule, bench: Workbench) -> History:
     return history
 
 
-def _add_gradients(losses: dict[str, Tensor], share: float, scaler: torch.GradScaler, step: int) -> dict[str, float]:
+def _add_gradients(losses: dict[str, Tensor], share: float, scaler: torch.GradScaler, crew: Crew) -> dict[str, float]:
     shares = torch.stack(list(losses.values())) * share
     scaler.scale(shares.sum()).backward()
-    values = dict(zip(losses, shares.tolist(), strict=True))
-    _require_finite(values, step)
-    return values
+    return dict(zip(losses, (crew.total(shares) / crew.size).tolist(), strict=True))
 
 
-def _optimizer(parameters: list[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:
+def _optimizer(
+    parameters: list[nn.Parameter], schedule: Schedule, factors: Mapping[nn.Parameter, float]
+) -> torch.optim.Optimizer:
     by_factor = defaultdict(list)
     for parameter in parameters:
-        by_factor[_typical_size(parameter) if schedule.relative else 1.0].append(parameter)
+        size = _typical_size(parameter) if schedule.relative else 1.0
+        by_factor[size * factors.get(parameter, 1.0)].append(parameter)
     groups = [{"params": members, "factor": factor} for factor, members in by_factor.items()]
     if schedule.optimizer == "adamw":
         return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
@@ -175,7 +198,7 @@ def _typical_size(parameter: nn.Parameter) -> float:
     return 2.0 ** round(math.log2(size))
 
 
-def _require_finite(losses: dict[str, float], step: int) -> None:
+def _require_finite(losses: Mapping[str, float], step: int) -> None:
     for name, value in losses.items():
         if not math.isfinite(value):
             raise DivergedError(

@@ -2,48 +2,95 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
+from edge_sfda.adaptation.loop import History, fit
+from edge_sfda.adaptation.training_recipes import Training
+from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.deck import Deck
-from edge_sfda.data.geometry import stored_image
+from edge_sfda.data.geometry import mirror_boxes, stored_image
 from edge_sfda.data.labels import LabelledFrame, Labels, stream_labelled
-from edge_sfda.data.mosaic import Mosaic
-from edge_sfda.data.photometric import light_view
-from edge_sfda.detectors.protocol import Detector, Sampling
+from edge_sfda.data.photometric import by_chance, light_view
+from edge_sfda.data.pixel_range import PixelRange
+from edge_sfda.detectors.protocol import Detector
 from edge_sfda.structures import Example, Target, rescale_boxes, size_of
-
-MIXED_TOGETHER = 24  # frames that are in memory at once
-MOSAIC = Mosaic(zoom=(0.75, 1.33), around_objects=0.8)
-SAMPLING = Sampling(regions=48, candidates=150)
 
 
 class Supervised:
-    def __init__(self, detector: Detector, labels: Labels, batch_size: int) -> None:
-        self.detector, self.frames = detector.train(), labels.frames
+    """Every process of a crew draws the whole batch, and computes its share of each pass."""
+
+    def __init__(
+        self, detector: Detector, labels: Labels, pixel_range: PixelRange | None, recipe: Training, bench: Workbench
+    ) -> None:
+        self.detector, self.frames, self.pixel_range = detector.train(), labels.frames, pixel_range
+        self.recipe, self.bench = recipe, bench
         self.class_of = labels.class_of_category(detector.spec.classes)
         self.examples_per_epoch = len(self.frames)
-        self.deck = Deck(len(self.frames), batch_size, MIXED_TOGETHER // batch_size, self._examples, MOSAIC)
+        self.deck = Deck(
+            len(self.frames), recipe.schedule.batch_size, recipe.batches_per_group, self._examples, recipe.mosaic
+        )
+        self.decks = [self.deck]
+        # A pass changes these, and a checkpoint must hold the values from the start of its step.
+        self.running: list[Tensor] = list(detector.buffers()) if recipe.live_norms else []
+        self._settled: list[Tensor] = []
+        self.rate_factors: dict[nn.Parameter, float] = {}
+
+    def train(self) -> History:
+        checkpoint = self.bench.checkpoint
+        checkpoint.keep_tensors("running", self.running, lambda: self._settled)
+        checkpoint.keep_tensors(
+            "orders", [deck.order for deck in self.decks], lambda: [each.order for each in self.decks]
+        )
+        self._settle()
+        return fit(self, self.recipe.schedule, self.bench, self.rate_factors)
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.detector.parameters() if parameter.requires_grad]
 
     def batch(self, epoch: int, index: int) -> list[Example]:
-        return [replace(mosaic, image=light_view(mosaic.image)) for mosaic in self.deck.batch(epoch, index)]
+        batch = map(self._varied, self.deck.batch(epoch, index))
+        return [replace(each, target=replace(each.target, seed=int(torch.randint(2**62, ())))) for each in batch]
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]:
-        targets = [each.target for each in batch]
+        own, weight = self._share(batch)
+        targets = [each.target for each in own]
         no_regions = [target.boxes[:0] for target in targets]
-        return self.detector.losses([each.image for each in batch], targets, SAMPLING, no_regions)[0]
+        losses, _ = self.detector.losses([each.image for each in own], targets, self.recipe.sampling, no_regions)
+        return {name: weight * loss for name, loss in losses.items()}
 
     def after_step(self, steps: int) -> None:
-        """There is no teacher to update."""
+        self._settle()
 
     def after_epoch(self) -> None:
         """There is no teacher to update."""
 
+    def _share(self, batch: list[Example]) -> tuple[list[Example], float]:
+        """This process's examples, and the weight that makes the mean over processes a mean over examples.
+
+        A process without any must still take part, so it gets one that weighs nothing.
+        """
+        own = self.bench.crew.share(batch)
+        return own or batch[:1], len(own) * self.bench.crew.size / len(batch)
+
+    def _settle(self) -> None:
+        self._settled = [tensor.clone() for tensor in self.running]
+
+    def _varied(self, example: Example) -> Example:
+        if self.recipe.mosaic:
+            return replace(example, image=light_view(example.image))
+        if by_chance(0.5):
+            return example
+        target, (_, width) = example.target, size_of(example.image)
+        mirrored = Target(mirror_boxes(target.boxes, width), target.labels, mirror_boxes(target.ignored, width))
+        return Example(example.image.flip(2), mirrored)
+
     def _examples(self, numbers: list[int], _epoch: int) -> list[Example]:
-        due = [self.frames[number] for number in numbers]
-        return [self._example(*pair) for pair in stream_labelled(due, self.detector.spec.pixel_range)]
+        """Each process decodes its share."""
+        crew = self.bench.crew
+        due = [self.frames[number] for number in crew.share(numbers)]
+        parts = crew.together(lambda: [self._example(*pair) for pair in stream_labelled(due, self.pixel_range)])
+        return [replace(each, image=each.image.to(self.detector.device)) for part in parts for each in part]
 
     def _example(self, frame: LabelledFrame, pixels: Tensor) -> Example:
         size = self.detector.input_size(size_of(pixels))
@@ -51,5 +98,4 @@ class Supervised:
         labels = frame.classes(self.class_of)
         real = (labels > 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         single = real & ~frame.crowd
-        target = Target(boxes[single], labels[single], boxes[real & frame.crowd])
-        return Example(stored_image(pixels, size).to(self.detector.device), target)
+        return Example(stored_image(pixels, size), Target(boxes[single], labels[single], boxes[real & frame.crowd]))

@@ -9,29 +9,37 @@ from typing import Any
 
 from edge_sfda.adaptation.deadline import Deadline
 from edge_sfda.device.budget import Budget
+from edge_sfda.device.crew import ALONE, Crew
 from edge_sfda.device.pacing import Pacing
+from edge_sfda.durations import parse_duration
 from edge_sfda.errors import SuspendedError
 
 # By default each save comes after as long again as all the work before it. That bounds the loss, and spares the flash.
 FIRST_SAVE, LONGEST_UNSAVED = 20.0, 600.0  # seconds
 
 
+def parse_interval(interval: str | float | None) -> float | None:
+    return None if interval is None else parse_duration(interval, "--checkpoint-every")
+
+
 class Supervisor:
     def __init__(
-        self, budget: Budget, deadline: Deadline, pacing: Pacing, save: Callable[[], None], save_every: float | None
+        self,
+        budget: Budget,
+        deadline: Deadline,
+        pacing: Pacing,
+        save: Callable[[], None],
+        save_every: float | None,
+        crew: Crew = ALONE,
     ) -> None:
         self.budget, self.deadline, self.pacing = budget, deadline, pacing
-        self._save, self._save_every = save, save_every
+        self._save, self._save_every, self._crew = save, save_every, crew
         self._started = self._saved = time.monotonic()
         self._signal: signal.Signals | None = None
 
     def between_passes(self) -> None:
-        self._stop_if_due()
-        worked = self._saved - self._started
-        if time.monotonic() - self._saved >= (self._save_every or min(max(FIRST_SAVE, worked), LONGEST_UNSAVED)):
-            self._save()
-            self._saved = time.monotonic()
-        self.pacing.rest(self._stop_if_due)
+        """If one process of a crew must stop, all do."""
+        self._crew.together(self._pause)
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
@@ -59,6 +67,14 @@ class Supervisor:
         finally:
             restore()
         self._pass_signal_on()
+
+    def _pause(self) -> None:
+        self._stop_if_due()
+        worked = self._saved - self._started
+        if time.monotonic() - self._saved >= (self._save_every or min(max(FIRST_SAVE, worked), LONGEST_UNSAVED)):
+            self._save()
+            self._saved = time.monotonic()
+        self.pacing.rest(self._stop_if_due)
 
     def _pass_signal_on(self) -> None:
         if self._signal:

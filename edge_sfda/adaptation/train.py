@@ -1,30 +1,40 @@
-"""The `train` job: fit a source model to labelled frames."""
+"""The `train` job: fit a model to labelled frames, alone or aligned with unlabelled ones."""
 
-import logging
+import math
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from edge_sfda.adaptation.job import Run, open_job
-from edge_sfda.adaptation.loop import Schedule, fit
+from edge_sfda.adaptation.bench_setup import open_bench
+from edge_sfda.adaptation.deadline import Deadline
+from edge_sfda.adaptation.graph_matching import GraphMatching
+from edge_sfda.adaptation.job import Job, Run, open_job
+from edge_sfda.adaptation.memory_plan import choose_plan
 from edge_sfda.adaptation.outcome import Outcome
+from edge_sfda.adaptation.sightings import COUNTED_FRAMES, sightings, with_after
+from edge_sfda.adaptation.starting_model import starting_model
 from edge_sfda.adaptation.supervised import Supervised
+from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
+from edge_sfda.adaptation.training_memory import TrainingWorkload
+from edge_sfda.adaptation.training_recipes import FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
 from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
-from edge_sfda.data.frames import Frames
+from edge_sfda.data.batching import Passes
+from edge_sfda.data.frames import Frames, Sources, spread
 from edge_sfda.data.label_formats import read_labels
 from edge_sfda.data.labels import Labels
-from edge_sfda.detectors.model import Model, load_model, untrained_model
-from edge_sfda.detectors.spec import BACKGROUND, NO_OPTIONS, ModelOptions, is_background
+from edge_sfda.data.pixel_range import PixelRange
+from edge_sfda.detectors.model import Model
+from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device.allocator import host_allocator
+from edge_sfda.device.budget import Budget, first_to_die, parse_budget
+from edge_sfda.device.crew import joined_crew
+from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError
+from edge_sfda.methods.sigma.settings import SigmaSettings
 from edge_sfda.progress import Progress, silent
 
-log = logging.getLogger(__name__)
-
-SMALLEST_ARCH = "fasterrcnn_mobilenet_v3_large_320_fpn"
-FINE_TUNING = Schedule(epochs=10, batch_size=4, optimizer="adamw", rate=1e-4, warm_up=0.1, cool_down=0.6)
-FROM_SCRATCH = replace(FINE_TUNING, epochs=30, batch_size=8, rate=0.045, relative=True)
-LIVE_NORM_ROOM = 4  # times the usual pixels in one pass, because live norms need several images at once
+METHODS = ("supervised", "sigma")
 
 
 def train(
@@ -32,56 +42,116 @@ def train(
     labels: str | Path,
     *,
     model: str | Path | None = None,
+    backbone: str | Path | None = None,
+    method: str = "supervised",
+    target_images: Sources | None = None,
+    sigma: SigmaSettings | None = None,
     runs: str | Path = "runs",
+    recipe: Training | None = None,
     epochs: int | None = None,
+    batch_size: int | None = None,
+    memory_budget: str | int | None = None,
+    resume: bool = False,
+    checkpoint_every: str | float | None = None,
     options: ModelOptions = NO_OPTIONS,
     device: str = "auto",
     seed: int = 0,
     progress: Progress = silent,
 ) -> Run:
-    """Fine-tune `model`, or train from random weights, on frames with COCO, Pascal VOC or YOLO labels."""
-    schedule = FINE_TUNING if model else FROM_SCRATCH
-    schedule = schedule if epochs is None else replace(schedule, epochs=epochs)
+    """Train on frames with COCO, Pascal VOC or YOLO labels, from `model`, from `backbone` or from random weights.
+
+    `backbone` is "imagenet" or a checkpoint file. The method "sigma" also reads the unlabelled `target_images`.
+    Under torchrun every process calls this, and all get the same run.
+    """
+    if model and backbone:
+        raise InputError("Give either --model or --backbone: a model has its own backbone.")
+    recipe = recipe or (FINE_TUNING if model else FROM_BACKBONE if backbone else FROM_SCRATCH)
+    recipe = _adjusted(recipe, _alignment(method, target_images, sigma), epochs, batch_size)
+    asked, save_every = parse_budget(memory_budget), parse_interval(checkpoint_every)
     truth = read_labels(Path(labels), Path(images))
-    frames = Frames(Path(images), [frame.path for frame in truth.frames])
+    labelled = Frames(Path(images), [frame.path for frame in truth.frames])
+    # The run's sample and report show the frames that the model is meant for.
+    frames = Frames(target_images) if target_images else labelled
     hardware = select_device(device)
-    settings = {"schedule": asdict(schedule)}
+    files = {"images": images, "model": model, "backbone": backbone, "labels": labels}
 
-    with open_job("train", settings, frames, {"model": model, "labels": labels}, Path(runs), hardware, seed) as job:
-        start = _fitted_to(truth, load_model(model, options)) if model else _untrained(truth, options)
-        start = start.for_range(frames.fix_range(start.spec.pixel_range))
-        job.begin()
-        # A trained model keeps its norms and stem: a few small batches would only disturb them.
-        detector = start.detector(hardware, live_norms=not model).trainable_copy(("stem",) if model else ())
-        passes = Passes(PIXELS_PER_PASS[hardware.type] * (1 if model else LIVE_NORM_ROOM))
-        bench = Workbench(hardware, passes, progress=progress)
-        history = fit(Supervised(detector, truth, schedule.batch_size), schedule, bench)
-        reasons = ["Trained from labels. Score it on other frames with `edge-sfda eval`."]
-        return job.finish(Outcome(Model(start.spec, detector.weights()), "ungated", reasons, history))
+    with ExitStack() as stack:
+        stack.enter_context(first_to_die())
+        crew = stack.enter_context(joined_crew(hardware))
+        if crew.size > recipe.schedule.batch_size:
+            raise InputError(
+                f"{crew.size} processes cannot share a batch of {recipe.schedule.batch_size}. Raise --batch-size."
+            )
+        settings, name = {"method": method, **asdict(recipe)}, "target_images" if target_images else "images"
+        job = stack.enter_context(
+            open_job("train", settings, frames, files, Path(runs), hardware, seed, resume, crew, name)
+        )
+        budget = Budget(asked, hardware, job.peak)
+        with host_allocator(release="all"):
+            start = starting_model(truth, model, backbone, options)
+            job.require_same({"model_description": start.spec.described(), "labelled_frames": truth.content_hash()})
+            source_range = _fix_ranges(labelled, job, start.spec.pixel_range)
+            start = start.for_range(frames.pixel_range or source_range).arranged(hardware)
+            workload = TrainingWorkload(
+                start, truth, frames.paths if target_images else [], recipe, hardware, crew.size
+            )
+            plan = crew.by_leader(lambda: choose_plan(workload, budget, job.memory_plan))
+            recipe = workload.variants[plan.compromises]
+
+        # A factory machine may run hot for days, and no camera waits for its turn.
+        supervisor = Supervisor(budget, Deadline(), Pacing(max_temperature=math.inf), job.save, save_every, crew)
+        with open_bench(job, plan, workload, supervisor, progress if crew.leads else silent) as bench:
+            bench = replace(bench, passes=replace(bench.passes, images=recipe.fixed_pass))
+            job.begin()
+            outcome = _run(start, truth, source_range, frames, recipe, bench, compared=bool(model and target_images))
+        with host_allocator(release="all"):
+            return job.finish(outcome)
 
 
-def _untrained(labels: Labels, options: ModelOptions) -> Model:
-    classes = _class_list(labels)
-    if options.classes:
-        classes = (BACKGROUND, *(name for name in options.classes if not is_background(name)))
-        if not labels.used_categories() & labels.class_of_category(classes).keys():
-            raise InputError(f"No box in {labels.source} is of a class named by --classes.")
-    return untrained_model(options.arch or SMALLEST_ARCH, classes, options)
+def _alignment(method: str, target_images: Sources | None, settings: SigmaSettings | None) -> SigmaSettings | None:
+    if method not in METHODS:
+        raise InputError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}.")
+    if method == "sigma" and not target_images:
+        raise InputError("--method sigma needs --target-images: unlabelled frames from the new camera.")
+    if method != "sigma" and (target_images or settings):
+        raise InputError("--target-images and SIGMA's settings need --method sigma.")
+    return (settings or SigmaSettings()) if method == "sigma" else None
 
 
-def _fitted_to(labels: Labels, model: Model) -> Model:
-    """Keep the model's classes, and so their indices, if they cover the labels."""
-    if labels.used_categories() <= labels.class_of_category(model.spec.classes).keys():
-        return model
-    classes = _class_list(labels)
-    log.warning("The labels have classes that the model lacks. Its classes become: %s.", ", ".join(classes[1:]))
-    return model.with_classes(classes)
+def _adjusted(recipe: Training, sigma: SigmaSettings | None, epochs: int | None, batch_size: int | None) -> Training:
+    given = {"epochs": epochs, "batch_size": batch_size}
+    changes: dict = {name: value for name, value in given.items() if value is not None}
+    return replace(recipe, schedule=replace(recipe.schedule, **changes), sigma=sigma)
 
 
-def _class_list(labels: Labels) -> tuple[str, ...]:
-    # Some tools add a category 0 that no box uses, as a background or as a parent of the others.
-    used = labels.used_categories()
-    return (
-        BACKGROUND,
-        *(name for category, name in sorted(labels.categories.items()) if category or 0 in used),
-    )
+def _fix_ranges(labelled: Frames, job: Job, given: PixelRange | None) -> PixelRange | None:
+    """The labelled frames' range. Deep target frames share it if it suits them."""
+    if not (job.earlier and labelled is job.frames):
+        labelled.fix_range(given)
+    if not (job.earlier or labelled is job.frames):
+        job.frames.fix_range(given, filter(None, [labelled.pixel_range]))
+    return labelled.pixel_range
+
+
+def _run(
+    start: Model,
+    labels: Labels,
+    pixel_range: PixelRange | None,
+    frames: Frames,
+    recipe: Training,
+    bench: Workbench,
+    compared: bool,
+) -> Outcome:
+    detector = start.detector(bench.device, recipe.live_norms).trainable_copy(recipe.frozen, bench.recompute)
+    if recipe.sigma:
+        history = GraphMatching(detector, labels, pixel_range, frames, recipe, bench).train()
+        reason = f"Trained from labels, and aligned by SIGMA with the unlabelled frames in {frames}."
+    else:
+        history, reason = Supervised(detector, labels, pixel_range, recipe, bench).train(), "Trained from labels."
+    trained, comparison = Model(start.spec, detector.weights()), []
+    if compared and bench.crew.leads:
+        alone = Workbench(bench.device, Passes(1))
+        before = list(sightings(start, frames, spread(frames.paths, COUNTED_FRAMES), alone))
+        comparison = list(with_after(before, trained, frames, alone))
+    reasons = [f"{reason} Score it on other frames with `edge-sfda eval`."]
+    return Outcome(trained, "ungated", reasons, history, comparison=comparison)

@@ -8,6 +8,7 @@ import torch
 
 from edge_sfda.adaptation.deadline import Deadline
 from edge_sfda.data.batching import Passes
+from edge_sfda.device.crew import ALONE, Crew
 from edge_sfda.progress import Progress, silent
 from edge_sfda.runs.checkpoint import Checkpoint
 
@@ -22,3 +23,4 @@ class Workbench:
     progress: Progress = silent
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     deadline: Deadline = field(default_factory=Deadline)
+    crew: Crew = ALONE

@@ -25,10 +25,15 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 class Passes:
     pixels: int  # at most, unless one image has more
     before_each: Callable[[], None] = lambda: None  # where a job may be stopped
+    images: int | None = None  # where a method needs that many together, whatever their sizes
 
     def __call__(self, items: Iterable[T], image_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
         """Runs of items, in order, whose images share a size: padding would change what a network sees."""
-        for (height, width), run in groupby(items, lambda item: size_of(image_of(item))):
-            for part in batched(run, max(1, self.pixels // (height * width))):
-                self.before_each()
-                yield part
+        by_size = (
+            part
+            for (height, width), run in groupby(items, lambda item: size_of(image_of(item)))
+            for part in batched(run, max(1, self.pixels // (height * width)))
+        )
+        for part in batched(items, self.images) if self.images else by_size:
+            self.before_each()
+            yield part

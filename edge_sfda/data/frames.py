@@ -54,6 +54,10 @@ def file_of(frame: Path) -> Path:
     return frame.parent if video.is_video(frame.parent) else frame
 
 
+def has_video(frames: Iterable[Path]) -> bool:
+    return any(file_of(frame) != frame for frame in frames)
+
+
 def frame_sizes(paths: Iterable[Path]) -> Counter[Size]:
     """From the headers alone, before any rotation. A bad file is reported when it is decoded."""
     sizes: Counter[Size] = Counter()

@@ -1,5 +1,6 @@
 """Labelled frames, whichever file format they came from."""
 
+import hashlib
 import logging
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -87,6 +88,14 @@ class Labels:
         return {
             category: index_of[plain(name)] for category, name in self.categories.items() if plain(name) in index_of
         }
+
+    def content_hash(self) -> str:
+        """Of the frames' names and their boxes, wherever the files are."""
+        digest = hashlib.sha256(repr(self.categories).encode())
+        for frame in self.frames:
+            content = frame.path.name, frame.boxes.tolist(), frame.categories.tolist(), frame.crowd.tolist()
+            digest.update(repr(content).encode())
+        return digest.hexdigest()
 
     def used_categories(self) -> set[int]:
         return {category for frame in self.frames for category in frame.categories.tolist()}

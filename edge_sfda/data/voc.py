@@ -15,7 +15,7 @@ Object = tuple[str, list[float], bool]  # name, corners, difficult
 
 def read_voc(source: Path, files: dict[Path, Path | None]) -> Labels:
     """`files` gives each frame's label file, if it has one."""
-    parsed = {frame: _parse(file) if file else (None, []) for frame, file in files.items()}
+    parsed = {frame: parse_voc(file) if file else (None, []) for frame, file in files.items()}
     everything = [each for _, objects in parsed.values() for each in objects]
     names = {plain(name): name for name, _, _ in reversed(everything)}
     id_of = {key: number for number, key in enumerate(sorted(names), 1)}
@@ -35,7 +35,7 @@ def read_voc(source: Path, files: dict[Path, Path | None]) -> Labels:
     return Labels(source, frames, {number: names[key] for key, number in id_of.items()}, ids_are_given=False)
 
 
-def _parse(file: Path) -> tuple[Size | None, list[Object]]:
+def parse_voc(file: Path) -> tuple[Size | None, list[Object]]:
     try:
         root = ElementTree.parse(file).getroot()
         if root.tag.rpartition("}")[2] != "annotation":

@@ -4,7 +4,7 @@ import argparse
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,19 +18,33 @@ Weights = dict[str, Tensor]
 
 # When a checkpoint holds several models, such as an average too, these keys name the main one.
 MAIN_MODEL_KEYS = ("model", "state_dict", "model_state_dict")
+BATCH_COUNTER = "num_batches_tracked"  # live norms have it, frozen ones do not
 
 
-def read_weights(path: Path, landmark: str) -> Weights:
-    """The state dict that has the key `landmark`, out of its wrappers and key prefixes."""
-    found = dict(_state_dicts(_unpickle(path), landmark, ()))
+def read_weights(path: Path, landmarks: Sequence[str], advice: str = TRAIN_ANOTHER) -> Weights:
+    """The state dict that has one of the keys in `landmarks`, out of its wrappers and key prefixes."""
+    content = _unpickle(path)
+    found = {place: weights for landmark in landmarks for place, weights in _state_dicts(content, landmark, ())}
     if not found:
-        kind = what_it_is(path) or f"some other model: no tensor is named {landmark}. {TRAIN_ANOTHER}"
+        kind = what_it_is(path) or f"some other model: no tensor is named {' or '.join(landmarks)}. {advice}"
         raise InputError(f"{path} is {kind}")
     main = [place for place in found if place[0] in MAIN_MODEL_KEYS] or list(found)
     if len(main) > 1:
         names = ", ".join("/".join(filter(None, place)) for place in main)
         raise InputError(f"{path} holds several models ({names}). {SAVE_A_STATE_DICT}")
     return found[main[0]]
+
+
+def require_shapes(weights: Weights, expected: Weights) -> None:
+    """Raises ValueError unless they have just the expected keys and shapes."""
+    faults = [f"{key} is missing" for key in expected if key not in weights and BATCH_COUNTER not in key]
+    for key, value in weights.items():
+        if key not in expected:
+            faults.append(f"{key} does not belong")
+        elif value.shape != expected[key].shape:
+            faults.append(f"{key} has shape {tuple(value.shape)}, not {tuple(expected[key].shape)}")
+    if faults:
+        raise ValueError(faults[0] + (f", and {len(faults) - 1} more tensors differ" if faults[1:] else ""))
 
 
 def first_non_finite(weights: Weights) -> str | None:

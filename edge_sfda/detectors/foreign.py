@@ -7,7 +7,7 @@ from pathlib import Path
 SNIFFED_BYTES = 1 << 20
 SAVE_A_STATE_DICT = "Save the weights alone, with torch.save(model.state_dict(), 'model.pth')."
 TRAIN_ANOTHER = (
-    "Only torchvision's Faster R-CNN is supported. Train one on your labels with `edge-sfda train`, "
+    "Only torchvision's Faster R-CNN and FCOS are supported. Train one on your labels with `edge-sfda train`, "
     "or start from --model torchvision:fasterrcnn_mobilenet_v3_large_320_fpn."
 )
 FETCH_AGAIN = "Download or copy it again."

@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from edge_sfda.detectors.architecture import Architecture, with_current_keys
+from edge_sfda.detectors.backbones import BACKBONES
 from edge_sfda.detectors.checkpoint import Weights, first_non_finite, read_weights
-from edge_sfda.detectors.faster_rcnn.architectures import ARCHITECTURES, LANDMARK
-from edge_sfda.detectors.protocol import Architecture, Detector, Footprint
+from edge_sfda.detectors.faster_rcnn.architectures import FASTER_RCNNS
+from edge_sfda.detectors.fcos.architectures import FCOSES
+from edge_sfda.detectors.imagenet import body_weights
+from edge_sfda.detectors.protocol import Detector, Footprint
 from edge_sfda.detectors.spec import (
     NO_OPTIONS,
     Description,
@@ -27,6 +31,8 @@ from edge_sfda.structures import Detections
 log = logging.getLogger(__name__)
 
 PUBLISHED_PREFIX = "torchvision:"
+ARCHITECTURES: dict[str, Architecture] = {each.name: each for each in (*FASTER_RCNNS, *FCOSES)}
+LANDMARKS = tuple(dict.fromkeys(each.landmark for each in ARCHITECTURES.values()))
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Model:
 
     @property
     def footprint(self) -> Footprint:
-        return _architecture(self.spec.arch).footprint
+        return _architecture(self.spec.arch).footprint(self.spec)
 
     def detector(self, device: torch.device, live_norms: bool = False) -> Detector:
         return _architecture(self.spec.arch).detector(self.spec, self.weights, device, live_norms, bool(self.unrounded))
@@ -86,7 +92,7 @@ class Model:
             key: (value.float() if value.is_floating_point() else value).cpu().contiguous()
             for key, value in (self.weights | self.unrounded).items()
         }
-        write_json(path.with_suffix(".json"), asdict(self.spec))
+        write_json(path.with_suffix(".json"), self.spec.described())
         save_tensors(path, as_float32)
 
 
@@ -95,26 +101,32 @@ def load_model(source: str | Path, options: ModelOptions = NO_OPTIONS) -> Model:
     name = str(source)
     if name.startswith(PUBLISHED_PREFIX):
         published, weights = _architecture(name.removeprefix(PUBLISHED_PREFIX)).published()
-        description = Description(**asdict(published))
+        description = Description(**published.described())
     else:
-        weights = read_weights(Path(source), LANDMARK)
+        weights = read_weights(Path(source), LANDMARKS)
         description = read_description(Path(source))
-    spec = _resolve(description.overridden_by(options), weights, name)
+    weights, known = with_current_keys(weights), description.overridden_by(options)
+    architecture = _architecture(known.arch or _recognise(weights, name))
     try:
-        weights = _architecture(spec.arch).checked(spec, weights)
+        spec = _resolve(architecture, known, weights, name)
+        architecture.check(spec, weights)
     except ValueError as error:
-        raise InputError(f"{name} is not a {spec.arch}: {error}.") from error
+        raise InputError(f"{name} is not a {architecture.name}: {error}.") from error
     if key := first_non_finite(weights):
         raise InputError(f"{name} is damaged: {key} holds NaN or infinity.")
     return Model(spec, weights)
 
 
-def untrained_model(arch: str, classes: tuple[str, ...], options: ModelOptions = NO_OPTIONS) -> Model:
-    min_size, max_size = _architecture(arch).input_sizes
-    spec = ModelSpec(
-        arch, classes, options.min_size or min_size, options.max_size or max_size, pixel_range=options.pixel_range
-    )
-    return Model(spec, _architecture(arch).fresh_weights(spec))
+def untrained_model(
+    arch: str, classes: tuple[str, ...], options: ModelOptions = NO_OPTIONS, backbone: str | Path | None = None
+) -> Model:
+    """Random weights, but for those of `backbone`: "imagenet", or a checkpoint file."""
+    architecture = _architecture(arch)
+    sizes = options.min_size or architecture.input_sizes[0], options.max_size or architecture.input_sizes[1]
+    build = architecture.worth_stating(architecture.usual)
+    spec = ModelSpec(arch, classes, *sizes, pixel_range=options.pixel_range, build=build)
+    fresh = Model(spec, architecture.fresh_weights(spec))
+    return fresh.changed(body_weights(backbone, architecture.backbone, fresh.weights)) if backbone else fresh
 
 
 def _architecture(arch: str) -> Architecture:
@@ -123,21 +135,26 @@ def _architecture(arch: str) -> Architecture:
     return ARCHITECTURES[arch]
 
 
-def _resolve(known: Description, weights: Weights, name: str) -> ModelSpec:
+def _resolve(architecture: Architecture, known: Description, weights: Weights, name: str) -> ModelSpec:
     """Fill the gaps from the weights and the constructor's defaults, and say so."""
-    arch = known.arch or _recognise(weights, name)
-    architecture = _architecture(arch)
-    count = architecture.class_count(weights)
+    build = architecture.build_of(known, weights)
+    count = len(weights[architecture.landmark]) + (not build.has_background)
     min_size, max_size = architecture.input_sizes
     spec = ModelSpec(
-        arch,
+        architecture.name,
         complete_classes(known.classes, count, name) if known.classes else numbered_classes(count),
         known.min_size or min_size,
         known.max_size or max_size,
         known.norm_eps,
         known.pixel_range,
+        architecture.worth_stating(build),
     )
     assumed = [f"{key} {getattr(spec, key)}" for key in ("arch", "min_size", "max_size") if not getattr(known, key)]
+    if spec.build:  # no constructor vouches for these
+        described = spec.described()
+        assumed += [
+            f"{key} {described[key]}" for key in ("anchor_sizes", "norm_eps") if key not in known.model_fields_set
+        ]
     if not known.classes:
         assumed.append(f"{count - 1} classes known by id only")
     if assumed:
@@ -148,7 +165,9 @@ def _resolve(known: Description, weights: Weights, name: str) -> ModelSpec:
 def _recognise(weights: Weights, name: str) -> str:
     matches = [arch for arch, architecture in ARCHITECTURES.items() if architecture.fits(weights)]
     if not matches:
-        raise InputError(f"{name} is none of the supported models: {', '.join(ARCHITECTURES)}.")
+        raise InputError(
+            f"{name} is not a Faster R-CNN or an FCOS with a feature pyramid on one of {', '.join(BACKBONES)}."
+        )
     if len(matches) > 1:
         raise InputError(
             f"{name} could be {' or '.join(matches)}: they share every tensor shape and differ in "

@@ -1,18 +1,19 @@
 """What methods, the loop and export may ask of a detector family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.spec import ModelSpec
-from edge_sfda.structures import Detections, Instances, Size, Target
+from edge_sfda.structures import Detections, Instances, Sites, Size, Target
 
 Part = Literal["stem", "heads"]
+FAINTEST = 0.05  # the confidence of the last detection that a model reports
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,17 @@ class Sampling:
 class Footprint:
     """The most bytes that tensors other than weights and their gradients take at once, in float32."""
 
-    looking: int  # per pixel, without gradients
-    learning: tuple[int, int]  # per pixel, with the stem frozen and trained
-    recomputing: tuple[int, int]  # the same, when the backbone runs again in the backward pass
-    region: int  # for each one that is pooled
+    looking: float  # per pixel, without gradients
+    learning: tuple[float, float]  # per pixel, with the stem frozen and trained
+    recomputing: tuple[float, float]  # the same, when the backbone runs again in the backward pass
+    region: int = 0  # for each one that is looked at
+
+    def plus(self, other: "Footprint", times: float) -> "Footprint":
+        def both(own: tuple[float, float], more: tuple[float, float]) -> tuple[float, float]:
+            return own[0] + times * more[0], own[1] + times * more[1]
+
+        looking = self.looking + times * other.looking
+        return Footprint(looking, both(self.learning, other.learning), both(self.recomputing, other.recomputing))
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,10 @@ class Detector(nn.Module, ABC):
     """A model arranged for speed. It takes float images that are already at its input size."""
 
     spec: ModelSpec
-    feature_width: int
+    feature_width: int  # of instances
+    site_width: int
+    map_width: int
+    map_strides: list[int]
     stock_regions: int  # that the stock model looks at
 
     @property
@@ -68,6 +79,10 @@ class Detector(nn.Module, ABC):
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
         """Detect from each image's best `regions` regions, or from those that the stock model would use."""
 
+    def confidence(self, scores: Tensor) -> Tensor:
+        """Its scores on the scale that recipes and the gate are set for."""
+        return scores
+
     @abstractmethod
     def detect_from_fewer(self, image: Tensor, counts: Sequence[int]) -> list[Detections]:
         """What the stock model would find with each of these limits on its regions."""
@@ -81,6 +96,16 @@ class Detector(nn.Module, ABC):
         regions: Sequence[Tensor],
     ) -> tuple[dict[str, Tensor], Instances]:
         """Detection losses by name, and this network's view of all the given regions, in order."""
+
+    @abstractmethod
+    def labelled_sites(
+        self, images: Sequence[Tensor], targets: Sequence[Target], sampling: Sampling
+    ) -> tuple[dict[str, Tensor], Sites]:
+        """Detection losses by name, and the sites with their true classes."""
+
+    @abstractmethod
+    def unlabelled_sites(self, images: Sequence[Tensor], sampling: Sampling) -> Sites:
+        """The sites with the classes that this network gives them."""
 
     @property
     @abstractmethod
@@ -102,35 +127,3 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def static_graph(self, frame_size: Size, economies: Economies) -> StaticGraph:
         """The model as it is exported for frames of that size."""
-
-
-class Architecture(Protocol):
-    """One stock constructor."""
-
-    @property
-    def input_sizes(self) -> tuple[int, int]:
-        """Its default min_size and max_size."""
-
-    @property
-    def footprint(self) -> Footprint: ...
-
-    def fits(self, weights: Weights) -> bool:
-        """Whether the weights look like this constructor's, as opposed to its relatives'."""
-
-    def class_count(self, weights: Weights) -> int: ...
-
-    def published(self) -> tuple[ModelSpec, Weights]:
-        """torchvision's COCO weights. Downloads them unless they are cached."""
-
-    def fresh_weights(self, spec: ModelSpec) -> Weights: ...
-
-    def checked(self, spec: ModelSpec, weights: Weights) -> Weights:
-        """The weights under today's key names. Raises ValueError unless they fit exactly."""
-
-    def stock(self, spec: ModelSpec, weights: Weights, device: torch.device) -> Callable[[Tensor], Detections]:
-        """Unmodified torchvision inference on one frame: the reference for everything of ours."""
-
-    def detector(
-        self, spec: ModelSpec, weights: Weights, device: torch.device, live_norms: bool, compact: bool
-    ) -> Detector:
-        """It shares those of `weights` that are already in its layout, and none needs a gradient."""

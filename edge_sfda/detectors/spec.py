@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt
+from pydantic import ConfigDict, NonNegativeFloat, PositiveInt
 
+from edge_sfda.detectors.build import Build, StatedBuild
 from edge_sfda.errors import InputError
 from edge_sfda.files import read_json
 
@@ -33,6 +35,7 @@ class ModelSpec:
     max_size: int
     norm_eps: float = DEFAULT_NORM_EPS
     pixel_range: tuple[float, float] | None = None  # the raw values of a deep frame that become black and white
+    build: Build | None = None  # None for a model that is just as its constructor makes it
 
     def __post_init__(self) -> None:
         if not SMALLEST_INPUT <= self.min_size <= self.max_size <= LARGEST_INPUT:
@@ -41,6 +44,16 @@ class ModelSpec:
                 f"but min_size is {self.min_size} and max_size is {self.max_size}. "
                 "Set --min-size and --max-size."
             )
+
+    @property
+    def first_output(self) -> int:
+        """The class that the network's output 0 stands for."""
+        return 0 if not self.build or self.build.has_background else 1
+
+    def described(self) -> dict[str, Any]:
+        fields = asdict(self)
+        build = fields.pop("build") or {}
+        return fields | build
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class ModelOptions:
 NO_OPTIONS = ModelOptions()
 
 
-class Description(BaseModel):
+class Description(StatedBuild):
     """A `NAME.json` beside `NAME.pth`. Any field may be missing."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)

@@ -19,7 +19,9 @@ CLOSE_BYTES = 60_000_000
 CUDA_CONTEXT_BYTES = 300_000_000  # an allowance: neither torch nor the kernel reports it
 
 
-def parse_budget(budget: str | int) -> int:
+def parse_budget(budget: str | int | None) -> int | None:
+    if budget is None:
+        return None
     try:
         size = int(TypeAdapter(ByteSize).validate_python(budget))
     except (ValidationError, OverflowError):

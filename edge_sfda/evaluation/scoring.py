@@ -10,6 +10,7 @@ from edge_sfda.errors import InputError
 from edge_sfda.evaluation.average_precision import Truth, average_precision
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.progress import Progress, silent, tracked
+from edge_sfda.structures import Detections
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,24 @@ class Scores:
 
 
 def score(runner: Runner, labels: Labels, progress: Progress = silent) -> Scores:
+    by_class = average_precision(*detect_labelled(runner, labels, progress))
     class_of = labels.class_of_category(runner.classes)
-    used = labels.used_categories()
-    unmatched = [labels.categories[category] for category in sorted(used - class_of.keys())]
-    truths = []
+    name_of = {index: labels.categories[category] for category, index in class_of.items()}
+    return Scores(
+        mAP50=fmean(curve[0] for curve in by_class.values()),
+        mAP50_95=fmean(fmean(curve) for curve in by_class.values()),
+        AP50_per_class={name_of[index]: curve[0] for index, curve in by_class.items()},
+        unmatched_categories=_unmatched(labels, class_of),
+        images=len(labels.frames),
+    )
+
+
+def detect_labelled(
+    runner: Runner, labels: Labels, progress: Progress = silent
+) -> tuple[list[Truth], list[Detections]]:
+    """Each frame's boxes of the runner's classes, and what it finds there."""
+    class_of = labels.class_of_category(runner.classes)
+    unmatched, truths = _unmatched(labels, class_of), []
     for frame in labels.frames:
         classes = frame.classes(class_of)
         truths.append(Truth(frame.boxes[classes > 0], classes[classes > 0], frame.crowd[classes > 0]))
@@ -43,12 +58,8 @@ def score(runner: Runner, labels: Labels, progress: Progress = silent) -> Scores
 
     pixel_range = Frames(labels.source, [frame.path for frame in labels.frames]).fix_range(runner.pixel_range)
     frames = tracked(stream_labelled(labels.frames, pixel_range), len(labels.frames), "Scoring", progress)
-    by_class = average_precision(truths, [runner.detect(pixels, frame.path) for frame, pixels in frames])
-    name_of = {index: labels.categories[category] for category, index in class_of.items()}
-    return Scores(
-        mAP50=fmean(curve[0] for curve in by_class.values()),
-        mAP50_95=fmean(fmean(curve) for curve in by_class.values()),
-        AP50_per_class={name_of[index]: curve[0] for index, curve in by_class.items()},
-        unmatched_categories=unmatched,
-        images=len(labels.frames),
-    )
+    return truths, [runner.detect(pixels, frame.path) for frame, pixels in frames]
+
+
+def _unmatched(labels: Labels, class_of: dict[int, int]) -> list[str]:
+    return [labels.categories[category] for category in sorted(labels.used_categories() - class_of.keys())]

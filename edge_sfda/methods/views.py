@@ -45,11 +45,13 @@ def input_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> I
 def look(
     detector: Detector, images: Iterable[Tensor], view: View, passes: Passes, regions: int | None = None
 ) -> Iterator[tuple[Detections, Instances]]:
-    """What the detector makes of one view of each stored image, in that image's own coordinates."""
+    """What the detector makes of one view of each stored image, in that image's own coordinates, with confidences."""
     for part in passes(((view.of(image), size_of(image)) for image in images), lambda pair: pair[0]):
         seen = detector.observe([image for image, _ in part], regions)
         for (image, size), (found, instances) in zip(part, seen, strict=True):
             yield (
-                replace(found, boxes=view.undo(found.boxes, size_of(image), size)),
+                Detections(
+                    view.undo(found.boxes, size_of(image), size), detector.confidence(found.scores), found.labels
+                ),
                 replace(instances, regions=view.undo(instances.regions, size_of(image), size)),
             )

@@ -21,6 +21,14 @@ class Pyramid:
         cells = torch.cat([level.permute(0, 2, 3, 1).flatten(0, 2) for level in maps]).float()
         return Pyramid(cells, [(int(level.shape[2]), int(level.shape[3])) for level in maps], int(maps[0].shape[0]))
 
+    def maps(self) -> list[Tensor]:
+        """(N, C, h, w) for each level, as views of the table."""
+        levels = self.cells.split([self.images * height * width for height, width in self.sizes])
+        return [
+            level.view(self.images, *size, -1).permute(0, 3, 1, 2)
+            for level, size in zip(levels, self.sizes, strict=True)
+        ]
+
     def finest(self) -> Tensor:
         """(N, cells, C)"""
         height, width = self.sizes[0]
@@ -33,10 +41,10 @@ class Pyramid:
         height, width, start = layout[levels].unbind(1)
         return height, width, start + images * height * width
 
-    def patches(self, images: Tensor, places: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    def patches(self, images: Tensor, places: Tensor, reach: int, sparse: bool) -> tuple[Tensor, Tensor]:
         """(S, C, side, side) cells around each place, and (S, 1, side, side) whether each lies in its map.
 
-        A place counts one image's cells over all levels. The gradient is sparse.
+        A place counts one image's cells over all levels. A `sparse` gradient must meet a dense one at the table.
         """
         starts = places.new_tensor([0, *accumulate(height * width for height, width in self.sizes)])
         levels = torch.bucketize(places, starts, right=True) - 1
@@ -45,5 +53,5 @@ class Pyramid:
         steps = torch.arange(-reach, reach + 1, device=places.device)
         y, x = within // width + steps[:, None], within % width + steps
         inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        found = F.embedding((first + y * width + x) * inside, self.cells, sparse=True)
+        found = F.embedding((first + y * width + x) * inside, self.cells, sparse=sparse)
         return found.permute(0, 3, 1, 2), inside[:, None]

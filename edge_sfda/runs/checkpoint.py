@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from edge_sfda.device.crew import ALONE, Crew
 from edge_sfda.errors import InputError
 from edge_sfda.files import save_tensors
 from edge_sfda.runs.workspace import CHECKPOINT_FILE
@@ -17,13 +18,13 @@ FORMAT_VERSION = 1
 class Checkpoint:
     """Named sections of plain containers and tensors. Each part of a job says how to get its own."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.path = folder / CHECKPOINT_FILE if folder else None
+    def __init__(self, folder: Path | None = None, crew: Crew = ALONE) -> None:
+        self.path, self._crew = folder / CHECKPOINT_FILE if folder else None, crew
         self._sources: dict[str, Callable[[], State | None]] = {}
 
     def read(self, section: str) -> State | None:
         """Mapped from the file, so only what is touched takes memory, and only while it is held."""
-        return self._stored().get(section)
+        return self._crew.by_leader(lambda: self._stored().get(section))
 
     def track(self, section: str, source: Callable[[], State | None]) -> None:
         self._sources[section] = source

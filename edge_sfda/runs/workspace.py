@@ -84,7 +84,7 @@ class Workspace:
             run = self.latest_run()
             for entry in self._unfinished():
                 raise TryLaterError(
-                    f"{entry} is newer than {run} and did not finish. Run `edge-sfda adapt` again with --resume, "
+                    f"{entry} is newer than {run} and did not finish. Run its command again with --resume, "
                     f"or delete {entry} to use {run}."
                 )
             _remove_drafts(run)

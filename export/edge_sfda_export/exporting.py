@@ -73,7 +73,7 @@ def export(
     """
     _require_known(precision, proposals, layout)
     main = cast(Precision, precision or "fp32")
-    asked, hardware = None if memory_budget is None else parse_budget(memory_budget), select_device(device)
+    asked, hardware = parse_budget(memory_budget), select_device(device)
     with ExitStack() as stack:
         run = None
         if model is None:

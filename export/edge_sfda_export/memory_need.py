@@ -2,8 +2,7 @@
 
 import math
 
-import torch
-
+from edge_sfda.adaptation.workload import META, float_bytes
 from edge_sfda.detectors.model import Model
 from edge_sfda.device.budget import Budget, gigabytes
 from edge_sfda.errors import DoesNotFitError
@@ -15,9 +14,9 @@ RUNTIME_BYTES = 100_000_000
 
 
 def require_room(model: Model, frame_size: Size, budget: Budget) -> None:
-    pixels = math.prod(model.detector(torch.device("meta")).input_size(frame_size))
-    weights = torch.float32.itemsize * sum(tensor.numel() for tensor in model.weights.values())
-    needed = budget.floor + RUNTIME_BYTES + WEIGHT_COPIES * weights + model.footprint.looking * pixels
+    pixels = math.prod(model.detector(META).input_size(frame_size))
+    weights = float_bytes(model.weights.values())
+    needed = budget.floor + RUNTIME_BYTES + WEIGHT_COPIES * weights + int(model.footprint.looking * pixels)
     if needed > budget.limit:
         raise DoesNotFitError(
             f"Exporting this model takes about {gigabytes(needed)}, and only {gigabytes(budget.limit)} may be used. "

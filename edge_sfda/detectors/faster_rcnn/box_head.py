@@ -32,7 +32,7 @@ class SingleMapHead(nn.Module):
 def region_features(heads: RoIHeads, pyramid: Pyramid, image_height: int, regions: list[Tensor]) -> Tensor:
     """(R, D) features of each image's regions, in order."""
     head, device = heads.box_head, pyramid.cells.device
-    counts, scales = [len(own) for own in regions], map_scales(pyramid, image_height)
+    counts, scales = [len(own) for own in regions], map_scales(heads, pyramid, image_height)
     cell_count, channels = math.prod(pyramid.sizes[0]), pyramid.cells.shape[1]
     sparse = device.type == "cpu"  # a GPU would wait while the non-zeros are counted
 
@@ -46,9 +46,10 @@ def region_features(heads: RoIHeads, pyramid: Pyramid, image_height: int, region
     return head(gathered_bins(heads, pyramid, scales, regions, static=False).permute(0, 3, 1, 2))
 
 
-def map_scales(pyramid: Pyramid, image_height: int) -> list[float]:
-    """Cells per pixel, rounded to a power of two as torchvision does. The coarsest map only proposes."""
-    return [2.0 ** round(math.log2(height / image_height)) for height, _ in pyramid.sizes[:-1]]
+def map_scales(heads: RoIHeads, pyramid: Pyramid, image_height: int) -> list[float]:
+    """Cells per pixel, rounded to a power of two as torchvision does. The other maps only propose."""
+    pooled = pyramid.sizes[: len(heads.box_roi_pool.featmap_names)]
+    return [2.0 ** round(math.log2(height / image_height)) for height, _ in pooled]
 
 
 def gathered_bins(

@@ -5,17 +5,23 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import FasterRCNN
 
+from edge_sfda.detectors.build import Build
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead
-from edge_sfda.detectors.faster_rcnn.losses import proposal_losses, region_losses, sample_anchors, sample_regions
+from edge_sfda.detectors.faster_rcnn.losses import (
+    own_dice,
+    proposal_losses,
+    region_losses,
+    sample_anchors,
+    sample_regions,
+)
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
 from edge_sfda.detectors.faster_rcnn.static_graph import StaticFasterRcnn
-from edge_sfda.detectors.protocol import Detector, Economies, Part, Sampling, StaticGraph
+from edge_sfda.detectors.protocol import Economies, Sampling, StaticGraph
 from edge_sfda.detectors.spec import ModelSpec
-from edge_sfda.ops.recomputing import recompute_in_backward
-from edge_sfda.structures import Detections, Instances, Size, Target, size_of
+from edge_sfda.detectors.trunk_detector import TrunkDetector
+from edge_sfda.structures import Detections, Instances, Sites, Size, Target, size_of
 
 # A teacher asked for R regions picks them from this many anchors per level for each, after NMS.
 ANCHORS_PER_REGION = 10 / 3
@@ -23,26 +29,15 @@ FEW_CANDIDATES = 300  # per level; with more, NMS repays a trip to the GPU
 TRANSPOSED = "roi_heads.box_head.fc6.weight"  # in a SingleMapHead
 
 
-class FasterRcnnDetector(Detector):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        stock: FasterRCNN,
-        stock_keys: list[str],
-        stem: tuple[str, ...],
-        live_norms: bool,
-        precision: torch.dtype,
-    ) -> None:
-        super().__init__()
-        self.spec = spec
-        self.stages = Stages(stock, stem, live_norms, precision).requires_grad_(False)
-        self.feature_width = stock.roi_heads.box_predictor.cls_score.in_features
-        self.stock_regions = stock.rpn._post_nms_top_n["testing"]
-        self._stock_keys, self._stem = stock_keys, stem
+class FasterRcnnDetector(TrunkDetector):
+    """Its instances and its sites are regions."""
 
-    def input_size(self, frame_size: Size) -> Size:
-        scale = min(self.spec.min_size / min(frame_size), self.spec.max_size / max(frame_size))
-        return max(1, int(frame_size[0] * scale)), max(1, int(frame_size[1] * scale))
+    stages: Stages
+
+    def __init__(self, spec: ModelSpec, build: Build, stages: Stages, stock_keys: list[str]) -> None:
+        super().__init__(spec, build, stages, stock_keys)
+        self.feature_width = self.site_width = stages.roi_heads.box_predictor.cls_score.in_features
+        self.stock_regions = stages.rpn._post_nms_top_n["testing"]
 
     @torch.no_grad()
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
@@ -78,7 +73,43 @@ class FasterRcnnDetector(Detector):
         sampling: Sampling,
         regions: Sequence[Tensor],
     ) -> tuple[dict[str, Tensor], Instances]:
+        losses, _, nodes = self._learn(self._scene(images), targets, sampling, regions)
+        return losses, Instances(torch.cat(list(regions)), nodes, self.classifier(nodes))
+
+    def labelled_sites(
+        self, images: Sequence[Tensor], targets: Sequence[Target], sampling: Sampling
+    ) -> tuple[dict[str, Tensor], Sites]:
         scene = self._scene(images)
+        losses, (features, labels), _ = self._learn(scene, targets, sampling, [each.boxes[:0] for each in targets])
+        return losses, Sites.known(scene.pyramid.maps(), features, torch.zeros_like(labels), labels)
+
+    def unlabelled_sites(self, images: Sequence[Tensor], sampling: Sampling) -> Sites:
+        scene = self._scene(images)
+        proposals = self._propose(scene, round(sampling.regions * ANCHORS_PER_REGION), sampling.regions)
+        features = self.stages.describe(scene, proposals)
+        scores, labels = self.classifier(features).detach().softmax(1)[:, 1:].cpu().max(1)
+        return Sites(scene.pyramid.maps(), features, torch.zeros_like(labels), labels + 1, scores)
+
+    @property
+    def classifier(self) -> nn.Module:
+        return self.stages.roi_heads.box_predictor.cls_score
+
+    def weights(self) -> Weights:
+        own = super().weights()
+        if isinstance(self.stages.roi_heads.box_head, SingleMapHead):
+            own[TRANSPOSED] = own[TRANSPOSED].T
+        return own
+
+    def static_graph(self, frame_size: Size, economies: Economies) -> StaticGraph:
+        return StaticFasterRcnn(self.stages, frame_size, self.input_size(frame_size), economies).eval()
+
+    def _scene(self, images: Sequence[Tensor]) -> Scene:
+        return self.stages.scene(*self.stages.batch(images))
+
+    def _learn(
+        self, scene: Scene, targets: Sequence[Target], sampling: Sampling, regions: Sequence[Tensor]
+    ) -> tuple[dict[str, Tensor], tuple[Tensor, Tensor], Tensor]:
+        """The losses, the features and labels of the regions that they sampled, and the features of `regions`."""
         rpn, heads = self.stages.rpn, self.stages.roi_heads
         proposals = self._propose(
             scene,
@@ -87,8 +118,9 @@ class FasterRcnnDetector(Detector):
         )
         anchor_samples, region_samples = [], []
         for target, own in zip(targets, proposals, strict=True):
-            anchor_samples.append(sample_anchors(rpn, scene.anchors, target))
-            region_samples.append(sample_regions(heads, own, target, sampling.regions))
+            with own_dice(target.seed, scene.anchors.device):
+                anchor_samples.append(sample_anchors(rpn, scene.anchors, target))
+                region_samples.append(sample_regions(heads, own, target, sampling.regions))
         found = proposal_losses(self.stages, scene, anchor_samples)
         losses = {name: loss.to(self.device) for name, loss in found.items()}
 
@@ -96,46 +128,10 @@ class FasterRcnnDetector(Detector):
         pairs = [(sample.chosen, nodes) for sample, nodes in zip(region_samples, regions, strict=True)]
         features = self.stages.describe(scene, [torch.cat(pair) for pair in pairs])
         parts = features.split([len(boxes) for pair in pairs for boxes in pair])
-        logits, deltas = heads.box_predictor(torch.cat(parts[0::2]))
+        sampled = torch.cat(parts[0::2])
+        logits, deltas = heads.box_predictor(sampled)
         losses |= region_losses(logits, deltas, region_samples)
-        nodes = torch.cat(parts[1::2])
-        return losses, Instances(torch.cat(list(regions)), nodes, self.classifier(nodes))
-
-    @property
-    def classifier(self) -> nn.Module:
-        return self.stages.roi_heads.box_predictor.cls_score
-
-    def parameters_of(self, parts: Sequence[Part]) -> list[nn.Parameter]:
-        stages = self.stages
-        modules = {"stem": [stages.backbone.body[name] for name in self._stem], "heads": [stages.rpn, stages.roi_heads]}
-        return [parameter for part in parts for module in modules[part] for parameter in module.parameters()]
-
-    def trainable_copy(self, frozen: Sequence[Part], recompute: bool = False) -> "FasterRcnnDetector":
-        shared = {id(parameter): parameter for parameter in self.parameters_of(frozen)}
-        student = copy.deepcopy(self, dict(shared))
-        for parameter in student.parameters():
-            parameter.requires_grad_(id(parameter) not in shared)
-        if recompute:
-            for block in student.stages.backbone.body.values():
-                recompute_in_backward(block)
-        return student
-
-    def weights(self) -> Weights:
-        own = self.stages.state_dict()
-        if isinstance(self.stages.roi_heads.box_head, SingleMapHead):
-            own[TRANSPOSED] = own[TRANSPOSED].T
-        return {key: own[key] for key in self._stock_keys}
-
-    def static_graph(self, frame_size: Size, economies: Economies) -> StaticGraph:
-        return StaticFasterRcnn(self.stages, frame_size, self.input_size(frame_size), economies).eval()
-
-    def _scene(self, images: Sequence[Tensor]) -> Scene:
-        sizes = [size_of(image) for image in images]
-        height, width = self.stages.padded_size((max(h for h, _ in sizes), max(w for _, w in sizes)))
-        batch = torch.zeros(len(images), height, width, 3, device=self.device).permute(0, 3, 1, 2)
-        for slot, image in zip(batch, images, strict=True):
-            slot[:, : image.shape[1], : image.shape[2]] = self.stages.normalise(image)
-        return self.stages.scene(batch, sizes)
+        return losses, (sampled, torch.cat([sample.labels for sample in region_samples])), torch.cat(parts[1::2])
 
     @torch.no_grad()
     def _propose(self, scene: Scene, per_level: int, kept: int, score_floor: float = 0.0) -> list[Tensor]:

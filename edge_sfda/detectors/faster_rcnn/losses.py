@@ -4,7 +4,8 @@ Anchors and regions are drawn with the stock sampler, image by image, so a seed 
 samples for one image, and the same samples however a batch is split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,17 @@ class Sample:
     chosen: Tensor  # anchors by row, regions as boxes
     labels: Tensor
     deltas: Tensor  # unused for the background
+
+
+@contextmanager
+def own_dice(seed: int | None, device: torch.device) -> Iterator[None]:
+    """With a seed, the block's random numbers neither depend on those before it nor change those after it."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+        yield
 
 
 def sample_anchors(rpn: RegionProposalNetwork, anchors: Tensor, target: Target) -> Sample:

@@ -1,21 +1,20 @@
-"""The learnt stages of a Faster R-CNN, in the fastest arrangement that keeps their values.
+"""The learnt stages of a Faster R-CNN. What they return is float32.
 
-They may run in half precision. What they return is float32, as all box arithmetic must be.
-
-    N images    A anchors per image, over all levels    R regions    D features    K classes
+N images    A anchors per image, over all levels    R regions    D features    K classes
 """
 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 
+from edge_sfda.detectors.build import Build
 from edge_sfda.detectors.faster_rcnn.box_head import SingleMapHead, region_features
-from edge_sfda.ops.norm_folding import fold_norms
+from edge_sfda.detectors.trunk import Trunk, anchors_of
 from edge_sfda.ops.pyramid import Pyramid
 from edge_sfda.structures import Size
 
@@ -23,6 +22,7 @@ from edge_sfda.structures import Size
 FEW_ANCHORS = 20_000
 # oneDNN builds and keeps a bfloat16 kernel of 0.6 MB for each number of regions, so there must be few such numbers.
 REGION_MULTIPLE = 16
+COARSEST_STRIDE = 32  # of a backbone
 
 
 @dataclass(frozen=True)
@@ -37,58 +37,29 @@ class Scene:
     deltas: Tensor  # (N, A, 4)
 
 
-class Stages(nn.Module):
-    """Its state dict has the stock model's keys."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, stock: FasterRCNN, stem: tuple[str, ...], live_norms: bool, precision: torch.dtype) -> None:
-        super().__init__()
-        self.precision = precision
-        self.backbone, self.rpn, self.roi_heads = stock.backbone, stock.rpn, stock.roi_heads
-        # In the stem, bfloat16 drowns the faint detail of thermal frames. Depthwise layers have no fast kernel for it.
-        self.exact_blocks = {
-            name
-            for name, block in self.backbone.body.items()
-            if precision == torch.bfloat16
-            and (name in stem or any(getattr(layer, "groups", 1) > 1 for layer in block.modules()))
-        }
-        self.size_multiple: int = stock.transform.size_divisible
-        for name, values in (("mean", stock.transform.image_mean), ("std", stock.transform.image_std)):
-            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
-        # With two levels, both at stride 32, torchvision sends every region to the first.
-        if len(self.backbone.fpn.layer_blocks) == 2:
+class Stages(Trunk):
+    def __init__(
+        self, stock: FasterRCNN, build: Build, stem: tuple[str, ...], live_norms: bool, precision: torch.dtype
+    ) -> None:
+        super().__init__(stock, stem, live_norms, precision)
+        self.rpn, self.roi_heads = stock.rpn, stock.roi_heads
+        # Of several levels at one stride, torchvision sends every region to the first.
+        if build.strides[0] == COARSEST_STRIDE and isinstance(self.roi_heads.box_head, TwoMLPHead):
             self.roi_heads.box_head = SingleMapHead(self.roi_heads.box_head)
-        if not live_norms:
-            fold_norms(self)
-        for kernel in self.parameters():
-            if kernel.dim() == 4:
-                kernel.data = kernel.data.contiguous(memory_format=torch.channels_last)
-
-    def normalise(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
-
-    def padded_size(self, size: Size) -> Size:
-        return size[0] + -size[0] % self.size_multiple, size[1] + -size[1] % self.size_multiple
 
     def scene(self, batch: Tensor, sizes: list[Size]) -> Scene:
         """`batch` is normalised and padded."""
-        maps = self._feature_maps(batch)
-        with self._mixed_precision():
+        maps = self.feature_maps(batch)
+        with self.mixed_precision():
             per_level = [int(level[0, 0].numel()) * self.rpn.head.cls_logits.out_channels for level in maps]
             few_anchors = sum(per_level) <= FEW_ANCHORS
             with torch.set_grad_enabled(torch.is_grad_enabled() and few_anchors):
                 objectness, deltas = concat_box_prediction_layers(*self.rpn.head(maps))
-        home = "cpu" if few_anchors else batch.device
-        # The generator reads only sizes and the dtype from the maps, and half precision would move anchors.
-        outlines = [torch.empty(0, *level.shape[2:], device=home) for level in maps]
-        [anchors] = self.rpn.anchor_generator(ImageList(batch, sizes[:1]), outlines)
-        count = len(sizes)
+        home, count = torch.device("cpu") if few_anchors else batch.device, len(sizes)
         return Scene(
             sizes,
             Pyramid.of(maps),
-            anchors,
+            anchors_of(self.rpn.anchor_generator, batch, maps, home),
             per_level,
             objectness.float().to(home).view(count, -1),
             deltas.float().to(home).view(count, -1, 4),
@@ -103,8 +74,8 @@ class Stages(nn.Module):
             return scene.objectness.flatten()[rows], scene.deltas.flatten(0, 1)[rows]
         head, per_cell = self.rpn.head, self.rpn.head.cls_logits.out_channels
         images, anchors = rows // len(scene.anchors), rows % len(scene.anchors)
-        patches, inside = scene.pyramid.patches(images, anchors // per_cell, reach=len(head.conv))
-        with self._mixed_precision():
+        patches, inside = scene.pyramid.patches(images, anchors // per_cell, reach=len(head.conv), sparse=True)
+        with self.mixed_precision():
             for convolution, _relu in head.conv:
                 patches = F.conv2d(patches * inside, convolution.weight, convolution.bias).relu()
                 inside = inside[:, :, 1:-1, 1:-1]
@@ -118,20 +89,5 @@ class Stages(nn.Module):
         count = sum(map(len, regions))
         if self.precision == torch.bfloat16:
             regions = [*regions[:-1], F.pad(regions[-1], (0, 0, 0, -count % REGION_MULTIPLE))]
-        with self._mixed_precision():
+        with self.mixed_precision():
             return region_features(self.roi_heads, scene.pyramid, height, regions)[:count].float()
-
-    def _feature_maps(self, activation: Tensor) -> list[Tensor]:
-        body, outputs = self.backbone.body, {}
-        for name, block in body.items():
-            with self._mixed_precision(name not in self.exact_blocks):
-                activation = block(activation)
-            if name in body.return_layers:
-                outputs[name] = activation
-        with self._mixed_precision():
-            return list(self.backbone.fpn(outputs).values())
-
-    def _mixed_precision(self, allowed: bool = True) -> torch.autocast:
-        enabled = allowed and self.precision != torch.float32
-        # Cached casts would keep a second copy of every trained weight.
-        return torch.autocast(self.mean.device.type, self.precision if enabled else None, enabled, cache_enabled=False)

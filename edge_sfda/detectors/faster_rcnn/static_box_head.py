@@ -37,7 +37,8 @@ class StaticBoxHead(nn.Module):
         return self.single_map and not self.smooth and pooling.projects_first(1, cells, channels, regions)
 
     def forward(self, pyramid: Pyramid, image_height: int, regions: Tensor) -> Tensor:
-        head, scales, count = self.heads.box_head, map_scales(pyramid, image_height), int(regions.shape[0])
+        head, count = self.heads.box_head, int(regions.shape[0])
+        scales = map_scales(self.heads, pyramid, image_height)
         if self.single_map:
             rows, columns = pooling.axis_weights(regions * scales[0], pyramid.sizes[0])
             if self.projects_first(pyramid, count):

@@ -1,7 +1,4 @@
-"""Faster R-CNN inference with fixed shapes, for export.
-
-Where torchvision drops a row, this keeps it and zeroes its score.
-"""
+"""Faster R-CNN inference with fixed shapes, for export."""
 
 import math
 from itertools import pairwise
@@ -12,43 +9,32 @@ from torch.nn import functional as F
 
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
 from edge_sfda.detectors.faster_rcnn.static_box_head import StaticBoxHead
-from edge_sfda.detectors.protocol import Economies, StaticGraph
+from edge_sfda.detectors.protocol import Economies
+from edge_sfda.detectors.trunk_graph import TrunkGraph
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
-from edge_sfda.structures import Size, rescale_boxes
+from edge_sfda.structures import Size
 
 SMALLEST_DETECTION = 0.01  # pixels, as in torchvision
 # Shares of the proposals. Each group reads the head's weights again, so there are few.
 GROUP_EDGES = (0, 1 / 6, 1 / 3, 2 / 3, 1)
 
 
-class StaticFasterRcnn(StaticGraph):
+class StaticFasterRcnn(TrunkGraph):
+    stages: Stages
+
     def __init__(self, stages: Stages, frame_size: Size, input_size: Size, economies: Economies) -> None:
-        super().__init__()
-        self.stages, self.frame_size, self.input_size = stages, frame_size, input_size
+        super().__init__(stages, frame_size, input_size)
         self.proposals = economies.proposals or stages.rpn._post_nms_top_n["testing"]
         self.skips = economies.skip_empty and stages.rpn.score_thresh > 0  # without a threshold none is empty
         self.box_head = StaticBoxHead(stages.roi_heads, economies.smooth_pooling)
         self.output_layers = [stages.rpn.head.cls_logits, stages.rpn.head.bbox_pred, stages.roi_heads.box_predictor]
         self.can_pool_smoothly = self.box_head.single_map
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        scene = self.stages.scene(self._prepare(image), [self.input_size])
+    def _find(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scene = self.stages.scene(batch, [self.input_size])
         regions, is_real = self._propose(scene)
         logits, deltas = self.stages.roi_heads.box_predictor(self._describe(scene, regions, is_real))
-        boxes, scores, labels = self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
-        found = (scores > 0).float()
-        boxes = rescale_boxes(boxes, self.input_size, self.frame_size) * found[:, None]
-        return boxes[None], scores[None], (labels * found).int()[None], found.sum(0, keepdim=True).int()
-
-    def _prepare(self, image: Tensor) -> Tensor:
-        pixels = image.float().permute(0, 3, 1, 2)
-        if self.input_size != self.frame_size:
-            pixels = F.interpolate(pixels, self.input_size, mode="bilinear")
-        height, width = self.stages.padded_size(self.input_size)
-        return F.pad(
-            (pixels - 255 * self.stages.mean) * (1 / (255 * self.stages.std)),
-            (0, width - self.input_size[1], 0, height - self.input_size[0]),
-        )
+        return self._detect(regions, logits.softmax(1) * is_real[:, None], deltas)
 
     def _propose(self, scene: Scene) -> tuple[Tensor, Tensor]:
         rpn = self.stages.rpn
@@ -91,10 +77,6 @@ class StaticFasterRcnn(StaticGraph):
         scores = scores * ((scores > heads.score_thresh) & _at_least(boxes, SMALLEST_DETECTION)).float()
         scores, rows = pick_greedily(boxes, scores, labels, heads.nms_thresh, heads.detections_per_img)
         return boxes[rows], scores, labels[rows].float()
-
-    def _clip(self, boxes: Tensor) -> Tensor:
-        height, width = self.input_size
-        return torch.minimum(F.relu(boxes), boxes.new_tensor([width, height, width, height]))
 
 
 def _at_least(boxes: Tensor, side: float) -> Tensor:

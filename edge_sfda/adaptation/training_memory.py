@@ -1,0 +1,67 @@
+"""The memory that one process of `train` needs, and what it may give up to need less."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from edge_sfda.adaptation.training_recipes import Training
+from edge_sfda.adaptation.workload import FLOAT, META, Layout, Workload, float_bytes
+from edge_sfda.data.frames import frame_sizes, has_video
+from edge_sfda.data.labels import Labels
+from edge_sfda.detectors.model import Model
+from edge_sfda.methods.sigma.aligner import Aligner
+
+LIVE_NORM_COPIES = 1.7  # of the activations with folded norms
+DISCRIMINATOR_COPIES = 12  # of the feature maps
+GRAPH_BYTES = 120_000_000  # for graphs of the largest size
+
+
+class TrainingWorkload(Workload[Training]):
+    def __init__(
+        self, model: Model, labels: Labels, target: list[Path], recipe: Training, device: torch.device, processes: int
+    ) -> None:
+        sizes = Counter(frame.size for frame in labels.frames) + frame_sizes(target)
+        super().__init__(model, sizes, has_video(target), device)
+        self.processes = processes
+        # Images of different shapes are padded to share a fixed pass.
+        self.padded_pixels = math.prod(map(max, zip(*self.input_sizes.values(), strict=True)))
+        self.variants, together = {(): recipe}, recipe.fixed_pass or 0
+        while (together := together // 2) >= processes:
+            self.variants[(f"{together} of a batch's images at a time",)] = replace(recipe, images_together=together)
+        with META:
+            self.aligner_bytes = float_bytes(Aligner(self.detector, recipe.sigma).parameters() if recipe.sigma else ())
+
+    def layouts(self, recipe: Training) -> Iterator[Layout]:
+        for layout in super().layouts(recipe):
+            if not recipe.fixed_pass:
+                yield layout
+            elif not (layout.recompute and recipe.live_norms):  # they would count each batch twice
+                yield replace(layout, pixels_per_pass=self._own(recipe.fixed_pass) * self.padded_pixels)
+
+    def need(self, recipe: Training, layout: Layout) -> int:
+        batch, domains = recipe.schedule.batch_size, 2 if recipe.sigma else 1
+        trained = self._trained_bytes(recipe.frozen)
+        learnt = trained + self.aligner_bytes
+        frames = domains * batch * (recipe.batches_per_group * self.stored_bytes + 2 * self.pixels * 3 * FLOAT)
+        exchanged = (learnt + frames) * (self.processes > 1)
+        held = self.runtime_bytes + self.weight_bytes + self._with_optimizer(learnt, recipe.schedule) + frames
+        folded = domains * trained * (not layout.recompute and not recipe.live_norms)
+        looking = self._pass(self.pixels, 1, self.footprint.looking, self.detector.stock_regions)
+        return held + exchanged + self._passing(learnt + folded + self._learning(recipe, layout), looking, layout)
+
+    def _learning(self, recipe: Training, layout: Layout) -> int:
+        per_pixel, regions = self._bytes_per_pixel(recipe.frozen, layout), recipe.sampling.regions
+        if not recipe.fixed_pass:
+            return self._split_batch(self._own(recipe.schedule.batch_size), layout, per_pixel, regions)
+        images, rate = self._own(recipe.fixed_pass), per_pixel * (LIVE_NORM_COPIES if recipe.live_norms else 1)
+        if not recipe.sigma:
+            return self._pass(self.padded_pixels, images, rate, regions)
+        maps = FLOAT * self.detector.map_width * sum(stride**-2 for stride in self.detector.map_strides)
+        return GRAPH_BYTES + self._pass(self.padded_pixels, 2 * images, rate + DISCRIMINATOR_COPIES * maps, regions)
+
+    def _own(self, images: int) -> int:
+        return math.ceil(images / self.processes)
