@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from edge_sfda.detectors.backbones import BACKBONES
+from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.model import untrained_model
-from edge_sfda.detectors.protocol import Detector, Footprint, Sampling
+from edge_sfda.detectors.protocol import Detector, Sampling
 from edge_sfda.structures import Target
 
 CLASSES, REGIONS = ("background", "object"), 500

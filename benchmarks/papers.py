@@ -11,13 +11,13 @@ from pathlib import Path
 from statistics import fmean
 
 from edge_sfda import ModelOptions, SigmaSettings, adapt, train
-from edge_sfda.adaptation.loop import Schedule
 from edge_sfda.adaptation.recipes import PAPER, RECIPES
-from edge_sfda.adaptation.training_recipes import Training
+from edge_sfda.adaptation.schedule import Schedule
 from edge_sfda.data.coco import read_coco
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.average_precision import average_precision
 from edge_sfda.evaluation.scoring import detect_labelled
+from edge_sfda.training.recipes import Training
 from edge_sfda_export.runners import open_runner
 from public_data import CITYSCAPES_IDS, KITTI, SIM10K, Subset, cityscapes, listed
 from voc07 import voc07_precision
@@ -32,10 +32,7 @@ CLIPART = listed("clipart", "clipart/train", "clipart/test")
 SOURCE_TRAINING = Training(PAPER.schedule, PAPER.sampling, ("stem",), live_norms=False, mosaic=None)
 SIGMA_TRAINING = replace(SOURCE_TRAINING, schedule=Schedule(1, 4, "sgd", 0.0025, warm_up=0.01, cool_down=0.1))
 SIGMA_STEPS = 100_000
-# As in the configurations behind the authors' figures.
-SIGMA = SigmaSettings(
-    node_weight=1.0, matching_weight=0.1, node_domain_weight=0.1, map_domain_weight=0.2, reversal=0.02, rate_factor=2.0
-)
+SIGMA = SigmaSettings()
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from edge_sfda.adaptation.adapt import adapt
     from edge_sfda.adaptation.job import Run
-    from edge_sfda.adaptation.train import train
     from edge_sfda.detectors.spec import ModelOptions
     from edge_sfda.device.doctor import doctor
     from edge_sfda.methods.sigma.settings import SigmaSettings
     from edge_sfda.runs.serving import rollback
+    from edge_sfda.training.train import train
 
 __all__ = ["ModelOptions", "Run", "SigmaSettings", "adapt", "doctor", "rollback", "train"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "adapt": "adaptation.adapt",
     "doctor": "device.doctor",
     "rollback": "runs.serving",
-    "train": "adaptation.train",
+    "train": "training.train",
 }
 
 

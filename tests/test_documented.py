@@ -7,22 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from edge_sfda.detectors.model import load_model
+from edge_sfda.detectors.model import load_model, untrained_model
 from edge_sfda_export.manifest import read_manifest
 
 TESTS = Path(__file__).parent
 
 
+def models_are_built(names):
+    names["small"].load_state_dict(untrained_model("fcos_mobilenet_v3_large_fpn", ("background", "a", "b")).weights)
+    return not names["model"].training
+
+
 @pytest.mark.parametrize(
     ("page", "worked"),
-    [("models.md", lambda names: not names["model"].training), ("export.md", lambda names: names["count"] > 0)],
+    [("models.md", models_are_built), ("export.md", lambda names: names["count"] > 0)],
 )
 def test_the_snippets_run(page, worked, demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("runs").symlink_to(demo / "runs")
     shutil.copy(demo / "test-fog/0000.png", "frame.png")
-    [snippet] = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs" / page).read_text(), re.DOTALL)
-    Path("snippet.py").write_text(snippet)
+    snippets = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs" / page).read_text(), re.DOTALL)
+    Path("snippet.py").write_text("".join(snippets))
     assert worked(runpy.run_path("snippet.py"))
 
 

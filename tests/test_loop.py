@@ -3,7 +3,8 @@ import copy
 import pytest
 import torch
 
-from edge_sfda.adaptation.loop import Schedule, fit
+from edge_sfda.adaptation.loop import fit
+from edge_sfda.adaptation.schedule import Schedule
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.batching import Passes
 from edge_sfda.errors import DivergedError

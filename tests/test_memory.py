@@ -15,7 +15,7 @@ from PIL import Image
 
 from edge_sfda import adapt
 from edge_sfda.adaptation import memory_plan
-from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
+from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
 from edge_sfda.adaptation.workload import Layout
 from edge_sfda.detectors.model import load_model

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edge_sfda import adapt
-from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
+from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
 from edge_sfda.adaptation.workload import Layout
 from edge_sfda.detectors.model import load_model

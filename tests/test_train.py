@@ -98,3 +98,14 @@ def test_a_run_does_not_resume_on_other_labels(cli, starve, model, frames):
 )
 def test_bad_usage_is_named(arguments, cause, cli, labelled):
     assert cause in cli(*labelled, *arguments, expect=2)["error"]
+
+
+def test_a_frame_that_goes_bad_costs_no_saved_progress(cli, starve, model, frames):
+    shutil.copytree(frames, "cam")
+    command = ("train", "--images", "cam", "--labels", frames.with_suffix(".json"), "--model", model, "--epochs", 1)
+    starve(2)
+    cli(*command, expect=75)
+    Path("cam/0003.png").write_bytes(b"")
+    assert "0003.png" in cli(*command, "--resume", expect=2)["error"]
+    shutil.copy(frames / "0003.png", "cam")
+    assert cli(*command, "--resume")["resumed_from_step"] == 1

@@ -4,11 +4,11 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from edge_sfda.adaptation.adapting_memory import AdaptingWorkload
 from edge_sfda.adaptation.bench_setup import open_bench
 from edge_sfda.adaptation.deadline import Deadline, OutOfTimeError
 from edge_sfda.adaptation.gated import adapt_gated
 from edge_sfda.adaptation.job import Job, Run, open_job
+from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.memory_plan import choose_plan
 from edge_sfda.adaptation.outcome import NO_TIME, Outcome
 from edge_sfda.adaptation.recipes import Recipe, find_recipe

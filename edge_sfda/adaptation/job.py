@@ -65,6 +65,7 @@ class Job:
         self.frames_found: int = self.earlier.get("frames_found", len(frames.paths))
         self.resumed_from_step = self._steps_saved()
         self.facts: State = {}
+        self.dead_end = InputError  # a failure that resuming would only meet again
         # A file is known by its hash, so it may move.
         self.require_same(settings | {key: value for key, value in inputs.items() if f"{key}_sha256" not in inputs})
         if self.earlier:
@@ -179,8 +180,8 @@ def open_job(
         torch.manual_seed(seed)
         try:
             yield job
-        except InputError:
-            if job.begun:  # resuming would only meet the same input again
+        except job.dead_end:
+            if job.begun:
                 job.checkpoint.discard()
             raise
 

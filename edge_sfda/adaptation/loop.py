@@ -2,53 +2,25 @@
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from edge_sfda.adaptation.deadline import OutOfTimeError
+from edge_sfda.adaptation.schedule import Schedule, make_optimizer
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.device.crew import Crew
-from edge_sfda.errors import DivergedError, InputError
+from edge_sfda.errors import DivergedError
 from edge_sfda.structures import Example
 
-MOMENTUM = 0.9
 # Low enough that the first half-precision steps are not all skipped while the scale settles.
 INITIAL_LOSS_SCALE = 256.0
-TYPICAL_SIZE_RANGE = (0.005, 0.3)  # so that zero biases move, and norm scales of one do not race
-
-
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int
-    batch_size: int
-    optimizer: Literal["sgd", "adamw"]
-    rate: float
-    relative: bool = False  # the rate is a share of each tensor's typical size, which evens out a fresh network
-    weight_decay: float = 1e-4
-    warm_up: float = 0.0  # share of the run over which the rate rises from zero
-    cool_down: float = 0.0  # share of the run over which it falls to zero
-    clip: float = 10.0  # on the gradient's norm
-
-    def __post_init__(self) -> None:
-        for option, count in (("--epochs", self.epochs), ("--batch-size", self.batch_size)):
-            if count < 1:
-                raise InputError(f"{option} must be at least 1, not {count}.")
-
-    def steps(self, examples_per_epoch: int) -> int:
-        return self.epochs * math.ceil(examples_per_epoch / self.batch_size)
-
-    def rate_at(self, step: int, steps: int) -> float:
-        """`step` counts from 1."""
-        rising = step / max(1.0, self.warm_up * steps)
-        falling = (steps - step + 1) / max(1.0, self.cool_down * steps)
-        return self.rate * min(1.0, rising, falling)
 
 
 class Objective(Protocol):
@@ -104,7 +76,7 @@ def fit(
 ) -> History:
     """It can be stopped before any pass. The checkpoint then holds the state from the start of that step."""
     parameters, checkpoint = objective.parameters(), bench.checkpoint
-    optimizer = _optimizer(parameters, schedule, rate_factors or {})
+    optimizer = make_optimizer(parameters, schedule, rate_factors or {})
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
     steps = planned = schedule.steps(objective.examples_per_epoch)
     steps_per_epoch = steps // schedule.epochs
@@ -173,29 +145,6 @@ def _add_gradients(losses: dict[str, Tensor], share: float, scaler: torch.GradSc
     shares = torch.stack(list(losses.values())) * share
     scaler.scale(shares.sum()).backward()
     return dict(zip(losses, (crew.total(shares) / crew.size).tolist(), strict=True))
-
-
-def _optimizer(
-    parameters: list[nn.Parameter], schedule: Schedule, factors: Mapping[nn.Parameter, float]
-) -> torch.optim.Optimizer:
-    by_factor = defaultdict(list)
-    for parameter in parameters:
-        size = _typical_size(parameter) if schedule.relative else 1.0
-        by_factor[size * factors.get(parameter, 1.0)].append(parameter)
-    groups = [{"params": members, "factor": factor} for factor, members in by_factor.items()]
-    if schedule.optimizer == "adamw":
-        return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
-    optimizer = torch.optim.SGD(groups, schedule.rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
-    # Fused SGD leaves its momentum uninitialised when the loss scaler skips the first step.
-    for parameter in parameters:
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
-
-
-def _typical_size(parameter: nn.Parameter) -> float:
-    """Its root mean square, to the nearest power of two, so that there are few groups to step."""
-    size = parameter.detach().square().mean().sqrt().clamp(*TYPICAL_SIZE_RANGE)
-    return 2.0 ** round(math.log2(size))
 
 
 def _require_finite(losses: Mapping[str, float], step: int) -> None:

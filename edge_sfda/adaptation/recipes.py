@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from edge_sfda.adaptation.loop import Schedule
+from edge_sfda.adaptation.schedule import Schedule
 from edge_sfda.data.mosaic import Mosaic
 from edge_sfda.detectors.protocol import Part, Sampling
 from edge_sfda.errors import InputError

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from edge_sfda.adaptation.loop import Schedule
+from edge_sfda.adaptation.schedule import Schedule
 from edge_sfda.data.batching import PIXELS_PER_PASS
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.protocol import Part

@@ -14,7 +14,8 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from edge_sfda.detectors.backbones import Backbone
 from edge_sfda.detectors.build import Build, PerLevel, StatedBuild
 from edge_sfda.detectors.checkpoint import Weights, require_shapes
-from edge_sfda.detectors.protocol import Detector, Footprint
+from edge_sfda.detectors.footprint import Footprint
+from edge_sfda.detectors.protocol import Detector
 from edge_sfda.detectors.published import fetch
 from edge_sfda.detectors.spec import DEFAULT_NORM_EPS, Description, ModelSpec
 from edge_sfda.errors import InputError

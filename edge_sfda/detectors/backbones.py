@@ -12,7 +12,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from edge_sfda.detectors.build import Build
 from edge_sfda.detectors.checkpoint import Weights
-from edge_sfda.detectors.protocol import Footprint
+from edge_sfda.detectors.footprint import Footprint
 
 BODY = "backbone.body."
 
@@ -24,7 +24,7 @@ class Backbone:
     stem: tuple[str, ...]  # the blocks at stride 4 and finer
     telltale: str  # a tensor that it has
     telltale_of_another: str  # one that only a relative has
-    footprint: Footprint  # from benchmarks/footprint.py
+    footprint: Footprint
 
     def fits(self, weights: Weights) -> bool:
         return BODY + self.telltale in weights and BODY + self.telltale_of_another not in weights

@@ -17,8 +17,9 @@ from edge_sfda.detectors.build import Build, PerLevel
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.faster_rcnn.detector import FasterRcnnDetector
 from edge_sfda.detectors.faster_rcnn.stages import Stages
+from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.precision import compute_type
-from edge_sfda.detectors.protocol import Detector, Footprint
+from edge_sfda.detectors.protocol import Detector
 from edge_sfda.detectors.spec import Description, ModelSpec
 from edge_sfda.ops.roi_align import BINS_PER_SIDE
 

@@ -13,8 +13,9 @@ from edge_sfda.detectors.build import Build, PerLevel
 from edge_sfda.detectors.checkpoint import Weights
 from edge_sfda.detectors.fcos.detector import FcosDetector
 from edge_sfda.detectors.fcos.stages import Stages
+from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.precision import compute_type
-from edge_sfda.detectors.protocol import Detector, Footprint
+from edge_sfda.detectors.protocol import Detector
 from edge_sfda.detectors.spec import Description, ModelSpec, is_background
 
 SIZES, RATIOS = ((8,), (16,), (32,), (64,), (128,)), (1.0,)

@@ -1,5 +1,7 @@
 """Steps 3 and 13: networks that tell the domains apart, while the detector learns to stop them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -21,9 +23,9 @@ def node_discriminator(inputs: int, width: int) -> nn.Sequential:
 
 
 def map_discriminator(width: int) -> nn.Sequential:
-    layers = nn.Sequential()
+    layers, groups = nn.Sequential(), math.gcd(NORM_GROUPS, width)
     for _ in range(MAP_BLOCKS):
-        layers.extend([nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(NORM_GROUPS, width), nn.ReLU()])
+        layers.extend([nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(groups, width), nn.ReLU()])
     return layers.append(nn.Conv2d(width, 1, 3, padding=1))
 
 

@@ -11,8 +11,10 @@ Matching = Literal["single", "bce", "mse"]
 
 @dataclass(frozen=True)
 class SigmaSettings:
+    """The defaults are those of the authors' Foggy Cityscapes configuration."""
+
     matching: Matching = "single"  # the others are the two kinds of multiple matching
-    node_weight: float = 0.1  # λ1
+    node_weight: float = 1.0  # λ1
     matching_weight: float = 0.1  # λ2
     node_domain_weight: float = 0.1
     map_domain_weight: float = 0.2

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from edge_sfda.adaptation.loop import History, fit
-from edge_sfda.adaptation.training_recipes import Training
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.deck import Deck
 from edge_sfda.data.geometry import mirror_boxes, stored_image
@@ -15,6 +14,7 @@ from edge_sfda.data.photometric import by_chance, light_view
 from edge_sfda.data.pixel_range import PixelRange
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.structures import Example, Target, rescale_boxes, size_of
+from edge_sfda.training.recipes import Training
 
 
 class Supervised:

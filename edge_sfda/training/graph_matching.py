@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from edge_sfda.adaptation.loop import History
-from edge_sfda.adaptation.supervised import Supervised
-from edge_sfda.adaptation.training_recipes import Training
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.deck import Deck
 from edge_sfda.data.frames import Frames
@@ -20,6 +18,8 @@ from edge_sfda.methods.sigma.aligner import Aligner
 from edge_sfda.methods.sigma.nodes import at_random, draw_nodes, strided
 from edge_sfda.methods.views import stored_images
 from edge_sfda.structures import Example, Target
+from edge_sfda.training.recipes import Training
+from edge_sfda.training.supervised import Supervised
 
 NOTHING = Target(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64), torch.zeros(0, 4))
 

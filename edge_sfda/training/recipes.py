@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from edge_sfda.adaptation.loop import Schedule
+from edge_sfda.adaptation.schedule import Schedule
 from edge_sfda.data.mosaic import Mosaic
 from edge_sfda.detectors.protocol import Part, Sampling
 from edge_sfda.methods.sigma.settings import SigmaSettings

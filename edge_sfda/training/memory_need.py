@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from edge_sfda.adaptation.training_recipes import Training
 from edge_sfda.adaptation.workload import FLOAT, META, Layout, Workload, float_bytes
 from edge_sfda.data.frames import frame_sizes, has_video
 from edge_sfda.data.labels import Labels
 from edge_sfda.detectors.model import Model
 from edge_sfda.methods.sigma.aligner import Aligner
+from edge_sfda.training.recipes import Training
 
 LIVE_NORM_COPIES = 1.7  # of the activations with folded norms
 DISCRIMINATOR_COPIES = 12  # of the feature maps

@@ -7,16 +7,11 @@ from pathlib import Path
 
 from edge_sfda.adaptation.bench_setup import open_bench
 from edge_sfda.adaptation.deadline import Deadline
-from edge_sfda.adaptation.graph_matching import GraphMatching
 from edge_sfda.adaptation.job import Job, Run, open_job
 from edge_sfda.adaptation.memory_plan import choose_plan
 from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.sightings import COUNTED_FRAMES, sightings, with_after
-from edge_sfda.adaptation.starting_model import starting_model
-from edge_sfda.adaptation.supervised import Supervised
 from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
-from edge_sfda.adaptation.training_memory import TrainingWorkload
-from edge_sfda.adaptation.training_recipes import FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.batching import Passes
 from edge_sfda.data.frames import Frames, Sources, spread
@@ -30,9 +25,14 @@ from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.crew import joined_crew
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
-from edge_sfda.errors import InputError
+from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.methods.sigma.settings import SigmaSettings
 from edge_sfda.progress import Progress, silent
+from edge_sfda.training.graph_matching import GraphMatching
+from edge_sfda.training.memory_need import TrainingWorkload
+from edge_sfda.training.recipes import FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
+from edge_sfda.training.starting_model import starting_model
+from edge_sfda.training.supervised import Supervised
 
 METHODS = ("supervised", "sigma")
 
@@ -86,6 +86,7 @@ def train(
         job = stack.enter_context(
             open_job("train", settings, frames, files, Path(runs), hardware, seed, resume, crew, name)
         )
+        job.dead_end = DivergedError  # a bad frame can be mended, and must not cost days of training
         budget = Budget(asked, hardware, job.peak)
         with host_allocator(release="all"):
             start = starting_model(truth, model, backbone, options)
