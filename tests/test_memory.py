@@ -112,7 +112,7 @@ def test_the_smallest_budget_that_a_refusal_names_is_kept(random_models, frames,
     assert refusal["exit_code"] == 4 and not list(tmp_path.glob("runs/0*"))
     smallest = refusal["smallest_budget_bytes"]
     answer, peak = run_alone(*command, "--memory-budget", str(smallest))
-    assert answer["ok"] and 0.8 * smallest < peak <= smallest
+    assert answer["ok"] and 0.75 * smallest < peak <= smallest, answer
     assert answer["memory_plan"]["compromises"] == ["stem and heads frozen"]
 
 
@@ -164,5 +164,5 @@ def test_sigma_keeps_the_smallest_budget_that_a_refusal_names(fcos, frames, tmp_
     command += ["--min-size", "320", "--max-size", "640"]
     smallest = run_alone(*command, "--memory-budget", "100MB")[0]["smallest_budget_bytes"]
     answer, peak = run_alone(*command, "--memory-budget", str(smallest))
-    assert answer["ok"] and 0.8 * smallest < peak <= smallest
+    assert answer["ok"] and 0.75 * smallest < peak <= smallest, answer
     assert answer["memory_plan"]["compromises"] == ["1 of a batch's images at a time"]

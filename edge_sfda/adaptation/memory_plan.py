@@ -8,7 +8,7 @@ from edge_sfda.device.budget import Budget, gigabytes
 from edge_sfda.errors import DoesNotFitError
 from edge_sfda.structures import State
 
-FLOOR_JITTER = 10_000_000  # bytes by which the floor may differ in the next process
+FLOOR_JITTER = 25_000_000  # bytes by which the floor may differ in the next process
 
 
 @dataclass(frozen=True)
