@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edge_sfda import adapt, train
 from edge_sfda.runs.record import read_summary
+from edge_sfda.training.recipes import ALIGNING
 from edge_sfda_export import evaluate
 
 
@@ -18,7 +19,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds source/, source.json and each shift's folder")
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--shifts", nargs="+", default=["fog", "night"])
-    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--epochs", type=int, default=ALIGNING.schedule.epochs)
     parser.add_argument("--adapt", action="store_true", help="also adapt SIGMA's result")
     parser.add_argument("--work", type=Path, default=Path("runs/sigma"), help="use a new one for other settings")
     parser.add_argument("--device", default="auto")

@@ -10,7 +10,9 @@ from torch import nn
 
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Sampling
+from edge_sfda.device.allocator import host_allocator, release_unused
 from edge_sfda.device.crew import ALONE
+from edge_sfda.device.memory import resident_bytes
 from edge_sfda.methods.sigma.aligner import WIDTH, Aligner, Attention
 from edge_sfda.methods.sigma.bank import MemoryBank, spectral_halves
 from edge_sfda.methods.sigma.discriminators import domain_errors, node_discriminator, reverse_gradient
@@ -163,9 +165,14 @@ def test_affinity_has_the_values_and_gradients_of_the_network_on_concatenated_pa
 
 def test_matching_600_nodes_to_600_takes_under_100_mb():
     layer, nodes = Affinity(WIDTH), torch.randn(2, 600, WIDTH, requires_grad=True)
-    with LiveTensors([]) as tensors:
+    with LiveTensors([]):  # loads the code that it needs
+        match(layer(*nodes[:, :9]), torch.eye(9), "single")[1].backward()
+    release_unused()
+    with host_allocator(release="none"), LiveTensors([]) as tensors:
+        before = resident_bytes()
         match(layer(*nodes), torch.eye(600), "single")[1].backward()
-    assert 8e6 < tensors.peak < 100e6 and nodes.grad.any()
+        grown = resident_bytes() - before  # this allocator gives nothing back
+    assert 7e6 < tensors.peak < 100e6 and grown < 100e6 and nodes.grad.any()
 
 
 @given(SEEDS, st.integers(1, 12), st.integers(1, 12), st.sampled_from([1.0, 10.0, 200.0]))

@@ -38,6 +38,8 @@ FINE_TUNING = Training(
     live_norms=False,
     mosaic=Mosaic(zoom=(0.75, 1.33), around_objects=0.8),
 )
+# Over more epochs SIGMA taught a trained Faster R-CNN to see objects that are not there.
+ALIGNING = replace(FINE_TUNING, schedule=replace(FINE_TUNING.schedule, epochs=2))
 FROM_BACKBONE = replace(FINE_TUNING, schedule=replace(FINE_TUNING.schedule, epochs=20, rate=3e-4))
 FROM_SCRATCH = replace(
     FINE_TUNING,

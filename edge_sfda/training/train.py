@@ -30,7 +30,7 @@ from edge_sfda.methods.sigma.settings import SigmaSettings
 from edge_sfda.progress import Progress, silent
 from edge_sfda.training.graph_matching import GraphMatching
 from edge_sfda.training.memory_need import TrainingWorkload
-from edge_sfda.training.recipes import FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
+from edge_sfda.training.recipes import ALIGNING, FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
 from edge_sfda.training.starting_model import starting_model
 from edge_sfda.training.supervised import Supervised
 
@@ -65,7 +65,8 @@ def train(
     """
     if model and backbone:
         raise InputError("Give either --model or --backbone: a model has its own backbone.")
-    recipe = recipe or (FINE_TUNING if model else FROM_BACKBONE if backbone else FROM_SCRATCH)
+    from_model = ALIGNING if target_images else FINE_TUNING
+    recipe = recipe or (from_model if model else FROM_BACKBONE if backbone else FROM_SCRATCH)
     recipe = _adjusted(recipe, _alignment(method, target_images, sigma), epochs, batch_size)
     asked, save_every = parse_budget(memory_budget), parse_interval(checkpoint_every)
     truth = read_labels(Path(labels), Path(images))

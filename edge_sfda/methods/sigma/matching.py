@@ -1,9 +1,11 @@
 """Steps 10 to 12: how alike each source node is to each target node, and the losses on that."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from edge_sfda.methods.sigma.settings import Matching
 
@@ -29,13 +31,39 @@ class Affinity(nn.Module):
         for_source, for_target = self.hidden.weight.chunk(2, 1)
         rows = F.linear(self.source(source), for_source, self.hidden.bias)
         columns = F.linear(self.target(target), for_target)
-        parts = rows.split(max(1, PAIRS_AT_ONCE // len(columns)))
-        return torch.cat(
-            [checkpoint(self._score, part, columns, use_reentrant=False, preserve_rng_state=False) for part in parts]
-        )
+        return _PairScores.apply(rows, columns, self.output.weight[0]) + self.output.bias
 
-    def _score(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self.output((rows[:, None] + columns).relu_())[:, :, 0]
+
+class _PairScores(torch.autograd.Function):
+    """relu(row + column) @ weight for every pair. Checkpointed chunks would fragment the heap by 700 MB."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, columns: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows, columns, weight)
+        scores = rows.new_empty(len(rows), len(columns))
+        for part, hidden in _hidden_layers(rows, columns):
+            scores[part] = hidden @ weight
+        return scores
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, columns, weight = context.saved_tensors
+        by_row, by_column, by_weight = map(torch.zeros_like, (rows, columns, weight))
+        for part, hidden in _hidden_layers(rows, columns):
+            by_weight += gradient[part].flatten() @ hidden.flatten(0, 1)
+            passed = hidden.sign_().mul_(gradient[part, :, None])
+            by_row[part] = passed.sum(1)
+            by_column += passed.sum(0)
+        return by_row * weight, by_column * weight, by_weight
+
+
+def _hidden_layers(rows: Tensor, columns: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows' pairs at a time, all in one buffer."""
+    step = max(1, PAIRS_AT_ONCE // len(columns))
+    buffer = rows.new_empty(min(step, len(rows)), *columns.shape)
+    for first in range(0, len(rows), step):
+        part = slice(first, first + step)
+        yield part, torch.add(rows[part, None], columns, out=buffer[: len(rows[part])]).relu_()
 
 
 def sinkhorn(scores: Tensor, rounds: int = SINKHORN_ROUNDS) -> Tensor:
