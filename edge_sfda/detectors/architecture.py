@@ -71,7 +71,7 @@ class Architecture(ABC):
     def footprint(self, spec: ModelSpec) -> Footprint:
         build = spec.build or self.usual
         map_bytes = torch.float32.itemsize * build.fpn_channels * sum(stride**-2 for stride in build.strides)
-        return replace(self.backbone.footprint.plus(self.map_copies, map_bytes), region=self._region_bytes(build))
+        return replace(self.backbone.footprint.under(self.map_copies, map_bytes), region=self._region_bytes(build))
 
     def build_of(self, known: Description, weights: Weights) -> Build:
         """What the description says, and the rest from the weights' shapes or from torchvision's defaults."""

@@ -12,9 +12,10 @@ class Footprint:
     recomputing: tuple[float, float]  # the same, when the backbone runs again in the backward pass
     region: int = 0  # for each one that is looked at
 
-    def plus(self, other: "Footprint", times: float) -> "Footprint":
-        def both(own: tuple[float, float], more: tuple[float, float]) -> tuple[float, float]:
-            return own[0] + times * more[0], own[1] + times * more[1]
-
-        looking = self.looking + times * other.looking
-        return Footprint(looking, both(self.learning, other.learning), both(self.recomputing, other.recomputing))
+    def under(self, copies: "Footprint", map_bytes: float) -> "Footprint":
+        """A backbone's, with the feature maps on top. Those are freed before any of it is recomputed."""
+        frozen, trained = (own + map_bytes * more for own, more in zip(self.learning, copies.learning, strict=True))
+        lean_frozen, lean_trained = (
+            max(own, map_bytes * more) for own, more in zip(self.recomputing, copies.recomputing, strict=True)
+        )
+        return Footprint(self.looking + map_bytes * copies.looking, (frozen, trained), (lean_frozen, lean_trained))

@@ -32,7 +32,7 @@ REGION_BYTES, V2_REGION_BYTES = 120_000, 420_000  # at 256 channels
 @dataclass(frozen=True)
 class FasterRcnnArchitecture(Architecture):
     landmark = "roi_heads.box_predictor.cls_score.weight"
-    map_copies = Footprint(2.8, (3.4, 3.4), (0.9, 0))
+    map_copies = Footprint(2.8, (3.4, 3.4), (4, 4))
 
     v2: bool = False  # deeper heads, with norms
     proposals: int = 1000

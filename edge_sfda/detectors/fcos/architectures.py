@@ -25,7 +25,7 @@ REGION_BYTES_PER_CHANNEL = 120
 @dataclass(frozen=True)
 class FcosArchitecture(Architecture):
     landmark = "head.classification_head.cls_logits.weight"
-    map_copies = Footprint(2, (20, 20), (16, 16))
+    map_copies = Footprint(2, (20, 20), (26, 27))
 
     def fits(self, weights: Weights) -> bool:
         # RetinaNet has the landmark too.
