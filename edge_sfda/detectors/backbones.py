@@ -30,7 +30,8 @@ class Backbone:
         return BODY + self.telltale in weights and BODY + self.telltale_of_another not in weights
 
     def with_pyramid(self, build: Build, norm: type[nn.Module] | None = None) -> BackboneWithFPN:
-        network = get_model(self.name, weights=None)
+        # As in torchvision's detectors. The MobileNet classifiers' own norms learn their statistics ten times slower.
+        network = get_model(self.name, weights=None, norm_layer=nn.BatchNorm2d)
         blocks, channels = zip(*(self.stages[layer] for layer in build.returned_layers), strict=True)
         extra = None
         if build.extra_blocks != "pool":
