@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -101,9 +102,8 @@ def test_the_engine_runner_moves_data_through_the_addresses_and_stream_that_it_g
     context = SimpleNamespace(set_tensor_address=bind, execute_async_v3=execute)
     engine = SimpleNamespace(create_execution_context=lambda: context, get_tensor_shape=shapes.get)
     runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: engine)
-    logger = type("Logger", (int,), {"WARNING": 2})
     (tmp_path / "model.engine").touch()
-    trt = SimpleNamespace(__version__="0", Logger=logger, Runtime=lambda _: runtime)
+    trt = mock.Mock(__version__="0", ILogger=object, Runtime=lambda _: runtime)
     with EngineRunner(tmp_path / "model.engine", (), trt) as runner:
         found = [runner.infer(scene(seed)) for seed in (0, 1)]
     assert [each.scores.tolist() for each in found] == [scene(seed)[:, 0, :2].T.flatten().tolist() for seed in (0, 1)]

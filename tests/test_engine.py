@@ -63,7 +63,7 @@ def test_a_build_reports_progress_and_can_be_stopped(graphs):
 
 @pytest.mark.parametrize(("accepted", "loaded"), [(True, [b"old"]), (False, [b"old", b""])])
 def test_the_timing_cache_is_reused_or_begun_again_and_the_workspace_fits_the_budget(accepted, loaded, tmp_path):
-    trt, cache = mock.MagicMock(IProgressMonitor=object), tmp_path / "timings"
+    trt, cache = mock.MagicMock(IProgressMonitor=object, ILogger=object), tmp_path / "timings"
     trt.Builder().build_serialized_network.return_value = b"engine"
     config = trt.Builder().create_builder_config()
     config.set_timing_cache.return_value = accepted

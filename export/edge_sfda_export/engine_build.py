@@ -8,6 +8,7 @@ from edge_sfda.device.budget import Budget, gigabytes
 from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, MissingDependencyError
 from edge_sfda.files import replacing
 from edge_sfda.progress import Progress, silent
+from edge_sfda_export.engine_log import trt_logger
 
 # The builder's own copies of the weights and its kernels take the rest.
 WORKSPACE_SHARE = 0.5
@@ -18,7 +19,7 @@ def build_engine(
     onnx_model: bytes, trt: ModuleType, budget: Budget, timing_cache: Path | None = None, progress: Progress = silent
 ) -> bytes:
     """`trt` is the TensorRT module. The ONNX model sets every type, so no precision flag is needed."""
-    logger = trt.Logger(trt.Logger.WARNING)
+    logger = trt_logger(trt)
     try:
         builder = trt.Builder(logger)
     except (TypeError, RuntimeError) as error:  # the bindings' way to say that CUDA did not start

@@ -9,6 +9,7 @@ from torch import Tensor
 from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.structures import Detections
+from edge_sfda_export.engine_log import trt_logger
 from edge_sfda_export.manifest import Platform
 from edge_sfda_export.tensors import INPUT, OUTPUTS, from_outputs, to_input
 
@@ -28,7 +29,7 @@ class EngineRunner(Runner):
     def __init__(self, engine: Path | bytes, classes: tuple[str, ...], trt: ModuleType) -> None:
         self.classes, self.provider = classes, f"tensorrt-{trt.__version__}"
         # The context needs all three to stay alive.
-        self._logger = trt.Logger(trt.Logger.WARNING)
+        self._logger = trt_logger(trt)
         self._runtime = trt.Runtime(self._logger)
         self._engine = self._runtime.deserialize_cuda_engine(
             engine.read_bytes() if isinstance(engine, Path) else engine
