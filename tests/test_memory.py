@@ -71,6 +71,7 @@ def plan_for(random_models, tmp_path_factory):
         allowed = SimpleNamespace(asked=limit, limit=limit, floor=GB, peak=SimpleNamespace(bytes=0))
         return memory_plan.choose_plan(workloads[recipe], allowed)
 
+    plan.workloads = workloads
     return plan
 
 
@@ -86,6 +87,7 @@ def test_a_plan_fits_and_changes_the_recipe_only_when_nothing_else_would(plan_fo
         return
     plan = plan_for(recipe, limit)
     assert plan.expected_bytes <= limit
+    assert (plan_for.workloads[recipe].variants[plan.compromises] == recipe) == (not plan.compromises)
     assert not plan.compromises or limit < unchanged
     assert plan_for(recipe, 50 * GB).layout == Layout(600 * 1066, recompute=False, release="none")
 
@@ -112,7 +114,7 @@ def test_the_smallest_budget_that_a_refusal_names_is_kept(random_models, frames,
     assert refusal["exit_code"] == 4 and not list(tmp_path.glob("runs/0*"))
     smallest = refusal["smallest_budget_bytes"]
     answer, peak = run_alone(*command, "--memory-budget", str(smallest))
-    assert answer["ok"] and 0.75 * smallest < peak <= smallest, answer
+    assert answer["ok"] and 0.8 * smallest < peak <= smallest, answer
     assert answer["memory_plan"]["compromises"] == ["stem and heads frozen"]
 
 
@@ -164,5 +166,5 @@ def test_sigma_keeps_the_smallest_budget_that_a_refusal_names(fcos, frames, tmp_
     command += ["--min-size", "320", "--max-size", "640"]
     smallest = run_alone(*command, "--memory-budget", "100MB")[0]["smallest_budget_bytes"]
     answer, peak = run_alone(*command, "--memory-budget", str(smallest))
-    assert answer["ok"] and 0.75 * smallest < peak <= smallest, answer
+    assert answer["ok"] and 0.8 * smallest < peak <= smallest, answer
     assert answer["memory_plan"]["compromises"] == ["1 of a batch's images at a time"]

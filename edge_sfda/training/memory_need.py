@@ -17,7 +17,7 @@ from edge_sfda.training.recipes import Training
 
 LIVE_NORM_COPIES = 1.7  # of the activations with folded norms
 DISCRIMINATOR_COPIES = 12  # of the feature maps
-GRAPH_BYTES = 120_000_000  # for graphs of the largest size
+GRAPH_BYTES = 80_000_000  # for graphs of the largest size, whose matching takes about half of it
 
 
 class TrainingWorkload(Workload[Training]):
