@@ -125,7 +125,7 @@ def test_unreadable_frames_are_skipped_and_named_until_they_are_most(tmp_path):
 def write_video(path, codec="libx264", count=40):
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, {"g": "12", "bf": "2", "b": "4M"})
-        stream.width, stream.height = 160, 96
+        stream.codec_context.width, stream.codec_context.height = 160, 96
         for seed in range(count):
             pixels = np.ascontiguousarray(scene(seed // 4).roll(3 * seed, 2).permute(1, 2, 0).numpy())
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))

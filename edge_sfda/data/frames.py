@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from edge_sfda.data import pixel_range as ranges
 from edge_sfda.data import stills, video
+from edge_sfda.data.ordering import in_natural_order
 from edge_sfda.data.pixel_range import PixelRange
 from edge_sfda.data.scanning import find_files
 from edge_sfda.errors import InputError, UnreadableFrameError
@@ -30,6 +31,8 @@ Sources = str | Path | Sequence[str | Path]
 DECODE_AHEAD = 4
 RANGE_FRAMES, SEARCHED_FOR_DEPTH = 32, 256
 WARNINGS = 20
+NAMED_PER_CAUSE = 100  # files that are left out; the rest are counted
+LATER_PICTURES = "it has several pages or is animated, and only its first picture is read"
 
 
 def read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
@@ -63,20 +66,20 @@ def frame_sizes(paths: Iterable[Path]) -> Counter[Size]:
     sizes: Counter[Size] = Counter()
     for path in paths:
         with suppress(UnreadableFrameError):
-            sizes[stills.stored_size(path) if file_of(path) == path else video.index_of(path.parent).size] += 1
+            sizes[stills.stored_size(path) if file_of(path) == path else video.shape_of(path).size] += 1
     return sizes
 
 
 def stored_bytes(frame: Path) -> int:
-    with suppress(OSError, UnreadableFrameError, IndexError):
+    with suppress(OSError, UnreadableFrameError):
         if file_of(frame) == frame:
             return frame.stat().st_size
-        return int(video.index_of(frame.parent).packet_bytes[int(frame.stem)])
+        return video.packet_bytes(frame)
     return 0
 
 
 class Frames:
-    """The frames that are in use, in name order, and those that turned out to be unreadable."""
+    """The frames that are in use, in natural order, and what was left out or turned out to be unreadable."""
 
     def __init__(self, sources: Sources, only: list[Path] | None = None) -> None:
         self.sources = [Path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
@@ -86,12 +89,18 @@ class Frames:
             self.sources = [Path(os.path.abspath(source)) for source in self.sources]  # noqa: PTH100
         # Names are relative to it.
         self.folder = Path(os.path.commonpath([each if each.is_dir() else each.parent for each in self.sources]))
-        self.skipped: dict[str, str] = {}  # name -> cause
+        self.skipped: dict[str, str] = {}  # name -> cause, of frames that were found and then proved unreadable
+        self.left_out: dict[str, str] = {}  # name -> cause, of what never counted as a frame
         self.pixel_range: PixelRange | None = None
-        self.use(sorted(only) if only else self._find())
+        self.use(in_natural_order(only) if only else self._find())
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.sources))
+
+    @property
+    def skipped_files(self) -> dict[str, str]:
+        """Everything that was not read, for the user."""
+        return self.left_out | self.skipped
 
     def use(self, paths: list[Path]) -> None:
         self.paths, self._lost = paths, set[Path]()
@@ -138,7 +147,10 @@ class Frames:
 
     def _read(self, path: Path, videos: video.VideoReader) -> Tensor:
         if file_of(path) == path:
-            return stills.read_frame(path, self.pixel_range)
+            frame = stills.read_frame(path, self.pixel_range)
+            if stills.has_more_pictures(path):
+                self._leave_out_later_pictures(path)
+            return frame
         values = videos.read(path)
         if values.dtype != np.uint8:
             return stills.as_frame(path, values, self.pixel_range)
@@ -154,26 +166,53 @@ class Frames:
                         if file_of(path) == path:
                             values = stills.deep_values(path)
                         else:
-                            values = videos.read(path) if video.index_of(path.parent).deep else None
+                            values = videos.read(path) if video.shape_of(path).deep else None
                         if values is not None:
                             found = True
                             yield ranges.thinned(values)
 
     def _find(self) -> list[Path]:
-        def unreadable_folder(error: OSError) -> None:
-            self._skip(Path(error.filename), str(error.strerror))
+        causes: dict[Path, str] = {}
 
-        files = {file for source in self.sources for file in find_files(source, unreadable_folder)}
+        def unreadable_folder(error: OSError) -> None:
+            causes[Path(error.filename)] = str(error.strerror)
+
+        files, unread = find_files(self.sources, unreadable_folder)
         paths, failures = [], []
-        for file in sorted(files, key=lambda file: file.parts):
+        for file in files:
+            if not video.is_video(file):
+                paths.append(file)
+                continue
             try:
-                paths += video.frame_paths(file) if video.is_video(file) else [file]
+                if cause := video.index_of(file).left_out:
+                    causes[file] = cause
+                paths += video.frame_paths(file)
             except UnreadableFrameError as error:
-                self._skip(file, error.cause)
+                causes[file] = error.cause
                 failures.append(error)
+        self._leave_out(causes | unread)
         if 2 * len(failures) > len(files):
             raise InputError(f"Most files in {self} are unreadable. {failures[0]}")
         return paths
+
+    def _leave_out(self, causes: dict[Path, str]) -> None:
+        by_cause = defaultdict(list)
+        for path, cause in causes.items():
+            by_cause[cause].append(path)
+        for number, (cause, paths) in enumerate(by_cause.items()):
+            self.left_out |= dict.fromkeys(map(self.name, paths[:NAMED_PER_CAUSE]), cause)
+            if rest := paths[NAMED_PER_CAUSE:]:
+                self.left_out[self.name(rest[0]) + (f" and {len(rest) - 1} more" if rest[1:] else "")] = cause
+            if number < WARNINGS:
+                files = f"{len(paths)} files, such as {paths[0]}" if paths[1:] else paths[0]
+                log.warning("Not read, or not in full: %s: %s.", files, cause)
+
+    def _leave_out_later_pictures(self, path: Path) -> None:
+        """Found only on decoding, because a scan opens no still. The entry's name is not that of a frame."""
+        if (name := f"{self.name(path)}/*") not in self.left_out:
+            if LATER_PICTURES not in self.left_out.values():
+                log.warning("Not read in full: %s and any file like it: %s.", path, LATER_PICTURES)
+            self.left_out[name] = LATER_PICTURES
 
     def _skip(self, path: Path, cause: str) -> None:
         if self.name(path) not in self.skipped:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from edge_sfda.data.frames import Frames, stored_bytes
+from edge_sfda.data.ordering import in_natural_order
 
 CANDIDATES = 4000
 THUMBNAIL_SIZE = (24, 32)  # cells large enough to average sensor noise away
@@ -40,7 +41,7 @@ def varied_frames(frames: Frames, most: int, after_each: Callable[[int], None] =
         else:
             continue
         thumbnails[slot], novelty[slot] = thumbnail, change
-    return sorted(kept)
+    return in_natural_order(kept)
 
 
 def _thumbnail(frame: Tensor) -> Tensor:

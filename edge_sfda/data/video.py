@@ -1,33 +1,25 @@
 """Frames of video files. Each goes by a path inside its file, such as `clip.mp4/0000120.jpg`, and is read in place."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edge_sfda.data.stills import require_within_limit
+from edge_sfda.data.stills import regular_file_status, require_usable_size
+from edge_sfda.data.video_index import Index, Shape, build_index, closed_group_start, is_deep, width_of
+from edge_sfda.data.video_packets import Decoder, pyav
 from edge_sfda.errors import UnreadableFrameError
-from edge_sfda.optional import require
-from edge_sfda.structures import Size
 
-EXTENSIONS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".mpg", ".mpeg", ".flv", ".wmv")
-# Only these are tried, so that a playlist with a video's name cannot pull in other files.
-CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,asf"
-
-
-@dataclass(frozen=True)
-class Index:
-    """In display order."""
-
-    size: Size
-    deep: bool  # grey, with more than 8 bits
-    times: np.ndarray
-    packet_bytes: np.ndarray
-    key_times: np.ndarray
+EXTENSIONS = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".asf", ".dav", ".mxf", ".ogv"),
+    *(".ts", ".mts", ".m2ts", ".m2t", ".mpg", ".mpeg", ".ps", ".vob"),
+    *(".h264", ".264", ".avc", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".m2v", ".ivf", ".y4m"),
+)
+INDEXES_KEPT = 16_384  # a week of one-minute clips
 
 
 def is_video(path: Path) -> bool:
@@ -35,105 +27,119 @@ def is_video(path: Path) -> bool:
 
 
 def frame_paths(video: Path) -> list[Path]:
-    return [video / f"{number:07d}.jpg" for number in range(len(index_of(video).times))]
+    return [video / f"{number:07d}.jpg" for number in range(len(index_of(video).shown))]
 
 
 def index_of(video: Path) -> Index:
     with _errors(video):
-        status = video.stat()
+        status = regular_file_status(video)
         return _index(video, status.st_size, status.st_mtime_ns)
 
 
-class VideoReader(AbstractContextManager):
-    """It keeps its place in one file, so that reading in order never seeks."""
+def shape_of(frame: Path) -> Shape:
+    index, packet = _locate(frame)
+    return index.shape_at(packet)
 
-    _video: Path | None = None
-    _container: Any = None
-    _frames: Any = None
+
+def packet_bytes(frame: Path) -> int:
+    """Where pictures are reordered, this can be a neighbour's."""
+    index, packet = _locate(frame)
+    return index.packets.sizes[packet]
+
+
+class VideoReader(AbstractContextManager):
+    """It keeps its place in one file, so that reading in order does not seek."""
+
+    def __init__(self) -> None:
+        self._index: Index | None = None
+        self._decoder: Decoder | None = None
+        self._forget_place()
 
     def read(self, path: Path) -> np.ndarray:
-        """(H, W, 3) bytes, or (H, W, 1) 16-bit values of a deep grey video. Upright."""
-        index = index_of(path.parent)
+        """(H, W, 3) bytes, or (H, W, 1) 16-bit values of a deep grey video. Upright, and with square pixels."""
+        index, packet = _locate(path)
         with _errors(path):
             try:
-                frame = self._frame_at(path.parent, index, int(index.times[int(path.stem)]))
+                picture = self._picture(path.parent, index, int(path.stem))
             except BaseException:
-                self._video = None
+                self.close()
                 raise
-            if frame is None or frame.is_corrupt:
+            if picture is None or picture.is_corrupt:
                 raise UnreadableFrameError(path, "the video is damaged there")
-            values = frame.to_ndarray(format="gray16le")[..., None] if index.deep else frame.to_ndarray(format="rgb24")
-            return np.ascontiguousarray(np.rot90(values, round(frame.rotation / 90)))
+            width = width_of(picture, index.shape_at(packet).pixel_aspect)
+            require_usable_size(path, width, picture.height)
+            values = picture.to_ndarray(width=width, format="gray16le" if is_deep(picture) else "rgb24")
+            return np.ascontiguousarray(np.rot90(np.atleast_3d(values), round(picture.rotation / 90)))
 
     def close(self) -> None:
         """It also lets go of the decoder, whose buffers outlive the open file."""
-        if self._container:
-            self._container.close()
-        self._video = self._container = self._frames = None
+        self._forget_place()
+        if self._decoder:
+            self._decoder.close()
+        self._index = self._decoder = None
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _frame_at(self, video: Path, index: Index, time: int) -> Any:
-        earlier_keys = index.key_times[index.key_times <= time].tolist()
-        if video == self._video and self._time < time and all(key <= self._time for key in earlier_keys[-1:]):
-            return self._advance(time)
-        # Some containers seek past the key frame that was asked for, so the one before it is the second try.
-        for key in [*earlier_keys[:-3:-1], None]:
-            if video != self._video or key is None:
-                self.close()
-                self._container = _open(video)
-                self._container.streams.video[0].thread_count = 1  # each thread would hold frames of its own
-            if key is not None:
-                self._container.seek(key, stream=self._container.streams.video[0])
-            self._video, self._frames = video, self._container.decode(video=0)
-            if frame := self._advance(time):
-                return frame
+    def _forget_place(self) -> None:
+        self._pictures: Iterator[tuple[int, Any]] = iter(())
+        self._next: int | None = None  # the lowest number that `_pictures` can still give
+        self._ahead: tuple[int, Any] | None = None  # what came out in place of a missing picture
+
+    def _picture(self, video: Path, index: Index, number: int) -> Any:
+        if index is not self._index or not self._decoder:
+            self.close()
+            self._index, self._decoder = index, Decoder(video, index.packets)
+        group = index.group_of(index.shown[number])
+        in_group, keys = index.pictures_of(group), index.packets.keys
+        if self._next is None or not in_group.start <= self._next <= number:
+            self._forget_place()
+            if group and len(in_group) > 1 and group not in index.closed:
+                first = closed_group_start(self._decoder, keys[group])
+                index.closed[group] = first is not None
+                if first and number == in_group.start:
+                    return first
+                del first  # it would be held while the others are decoded
+            start = keys[group] if index.closed.get(group, True) else keys[group - 1]
+            self._pictures = _numbered(index, self._decoder.pictures(start))
+        return self._advance(number)
+
+    def _advance(self, number: int) -> Any:
+        self._next, found, self._ahead = number + 1, self._ahead, None
+        while not found or found[0] < number:
+            if not (found := next(self._pictures, None)):
+                return None
+        if found[0] == number:
+            return found[1]
+        self._ahead = found
         return None
 
-    def _advance(self, time: int) -> Any:
-        for frame in self._frames:
-            self._time: int = _time_of(frame)
-            if self._time >= time:
-                return frame if self._time == time else None
-        self._video = None
-        return None
+
+def _numbered(index: Index, pictures: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+    counts: Counter[int] = Counter()
+    for picture in pictures:
+        group = index.group_of(picture.pts)
+        counts.pop(group - 2, None)
+        if counts[group] < len(numbers := index.pictures_of(group)):
+            yield numbers[counts[group]], picture
+        counts[group] += 1
 
 
-@lru_cache(maxsize=256)
+def _locate(frame: Path) -> tuple[Index, int]:
+    index = index_of(frame.parent)
+    if (number := int(frame.stem)) >= len(index.shown):
+        raise UnreadableFrameError(frame, "there is no such picture in the file")
+    return index, int(index.shown[number])
+
+
+@lru_cache(maxsize=INDEXES_KEPT)
 def _index(video: Path, _size: int, _modified: int) -> Index:
-    """From the packets, without decoding any."""
-    with _open(video) as container:
-        stream = container.streams.video[0]
-        require_within_limit(video, stream.width, stream.height)
-        shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        rows = sorted((_time_of(packet), packet.size, packet.is_keyframe) for packet in shown)
-        if not rows:
-            raise UnreadableFrameError(video, "it has no frames")
-        times, sizes, keys = np.array(rows).T
-        deep = bool(stream.format and stream.format.name.startswith("gray1"))
-        return Index((stream.height, stream.width), deep, times, sizes, times[keys > 0])
-
-
-def _time_of(item: Any) -> int:
-    if item.pts is None:
-        raise ValueError("it has no timestamps; put it into an MP4 or MKV file")
-    return item.pts
-
-
-def _open(video: Path) -> Any:
-    return _av().open(str(video.absolute()), options={"format_whitelist": CONTAINERS})
-
-
-def _av() -> Any:
-    return require("av", "Reading video needs it: pip install av.")
+    return build_index(video)
 
 
 @contextmanager
 def _errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except IndexError as error:
-        raise UnreadableFrameError(path, "there is no such picture in the file") from error
-    except (OSError, ValueError, _av().FFmpegError) as error:
+    except (OSError, ValueError, pyav().FFmpegError) as error:
         raise UnreadableFrameError(path, getattr(error, "strerror", None) or str(error)) from error
