@@ -1,6 +1,7 @@
 """Detections drawn on their frame."""
 
 import colorsys
+import io
 from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
@@ -10,6 +11,7 @@ from edge_sfda.data.stills import to_picture
 from edge_sfda.structures import Detections
 
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any number of classes apart
+OPTIONS = {kind: {"quality": 90} for kind in ("JPEG", "MPO", "WEBP", "AVIF")}  # TIFF refuses a quality
 
 
 def draw(frame: Tensor, found: Detections, classes: Sequence[str]) -> Image.Image:
@@ -27,3 +29,10 @@ def draw(frame: Tensor, found: Detections, classes: Sequence[str]) -> Image.Imag
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x, y), caption, "black", font)
     return picture
+
+
+def encoded(picture: Image.Image, suffix: str) -> bytes:
+    """In the format that a file name's suffix stands for."""
+    file, kind = io.BytesIO(), Image.registered_extensions()[suffix.lower()]
+    picture.save(file, kind, **OPTIONS.get(kind, {}))
+    return file.getvalue()

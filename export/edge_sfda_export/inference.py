@@ -1,16 +1,20 @@
 """The `eval` and `predict` jobs, for any kind of model file."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from edge_sfda.data.coco import coco_results
-from edge_sfda.data.frames import Frames, Sources
+from edge_sfda.data.frames import Frames, Sources, read_ahead
 from edge_sfda.data.label_formats import read_labels
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.errors import InputError
-from edge_sfda.evaluation.drawing import draw
+from edge_sfda.evaluation.drawing import draw, encoded
+from edge_sfda.evaluation.runner import Runner
 from edge_sfda.evaluation.scoring import Scores, score
-from edge_sfda.files import claim_output_folder, write_json
+from edge_sfda.files import claim_output_folder, replacing
 from edge_sfda.progress import Progress, silent, tracked
 from edge_sfda_export.runners import open_runner
 
@@ -55,19 +59,46 @@ def predict(
     frames, out = Frames(images), Path(out)
     if any(source.resolve().is_relative_to(out.resolve()) for source in frames.sources):
         raise InputError(f"--out {out} holds the frames themselves. Choose another folder.")
-    results: list[dict[str, object]] = []
-    read = 0
     with open_runner(model, options, device) as runner:
         claim_output_folder(out)
         frames.fix_range(runner.pixel_range)
-        image_ids = {path: number for number, path in enumerate(frames.paths, 1)}
-        for path, frame in tracked(frames.stream(frames.paths), len(frames.paths), "Predicting", progress):
-            found, name, read = runner.detect(frame, path), frames.name(path), read + 1
-            results += [
-                {"file_name": name, **row, "category_name": runner.classes[label]}
-                for row, label in zip(coco_results(found, image_ids[path]), found.labels.tolist(), strict=True)
-            ]
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            draw(frame, found.above(draw_above), runner.classes).save(out / name, quality=90)
-    write_json(out / DETECTIONS_FILE, results)
-    return Predictions(out, out / DETECTIONS_FILE, read, len(results), frames.skipped)
+        with replacing(out / DETECTIONS_FILE, private=True) as draft, draft.open("w") as file:
+            rows = _JsonList(file)
+            pictures = _detect_and_draw(runner, frames, draw_above, rows, progress)
+            # On another thread, so that waiting for the disk overlaps the next frame's detection.
+            written = sum(1 for _ in read_ahead(lambda named: _write(out / named[0], named[1]), pictures))
+            rows.end()
+    return Predictions(out, out / DETECTIONS_FILE, written, rows.count, frames.skipped_files)
+
+
+class _JsonList:
+    """Written as it grows, because a long video's detections would fill the memory."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self.count = file, 0
+        file.write("[")
+
+    def append(self, row: object) -> None:
+        self._file.write(f"{',' if self.count else ''}\n  {json.dumps(row, allow_nan=False)}")
+        self.count += 1
+
+    def end(self) -> None:
+        self._file.write("\n]\n")
+
+
+def _detect_and_draw(
+    runner: Runner, frames: Frames, draw_above: float, rows: _JsonList, progress: Progress
+) -> Iterator[tuple[str, bytes]]:
+    """Yield each frame's name and its encoded picture, and add its detections to `rows`."""
+    image_ids = {path: number for number, path in enumerate(frames.paths, 1)}
+    for path, frame in tracked(frames.stream(frames.paths), len(frames.paths), "Predicting", progress):
+        found, name = runner.detect(frame, path), frames.name(path)
+        for row, label in zip(coco_results(found, image_ids[path]), found.labels.tolist(), strict=True):
+            rows.append({"file_name": name, **row, "category_name": runner.classes[label]})
+        yield name, encoded(draw(frame, found.above(draw_above), runner.classes), path.suffix)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path, private=True) as draft:
+        draft.write_bytes(content)
