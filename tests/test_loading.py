@@ -1,9 +1,11 @@
 import argparse
+import gzip
 import json
 import os
 import pickle
 import shutil
 import socket
+import zipfile
 
 import pytest
 import torch
@@ -54,6 +56,12 @@ def with_old_names(state):
     }
 
 
+def write_archive(path, *members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for member in members:
+            archive.writestr(member, pickle.dumps({}))
+
+
 WRAPPINGS = {
     "reference script": lambda s: {"model": s, "model_ema": prefixed("module.", s), "args": argparse.Namespace(lr=1)},
     "tutorial": lambda s: {"epoch": 3, "model_state_dict": s},
@@ -68,6 +76,13 @@ WRAPPINGS = {
 @pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
 def test_wrappers_and_prefixes_are_removed(wrap, state, saved):
     assert same_weights(load_model(saved(wrap(state)), AS_MOBILE).weights, state)
+
+
+def test_the_result_loads_back_into_a_wrapper_as_the_docs_say(state, saved, tmp_path):
+    wrapper = torch.nn.ModuleDict({"model": stock_network(MOBILE)})
+    load_model(saved({"state_dict": prefixed("model.", state)}), AS_MOBILE).save(tmp_path / "out.pth")
+    wrapper.model.load_state_dict(torch.load(tmp_path / "out.pth", weights_only=True))
+    assert same_weights(wrapper.state_dict(), prefixed("model.", state))
 
 
 def test_safetensors_and_the_old_torch_format_load(state, saved, tmp_path):
@@ -172,7 +187,8 @@ def test_published_weights_come_from_the_cache_with_their_class_names(arch, eps,
     with pytest.raises(MissingDependencyError, match="checkpoints"):
         load_model(f"torchvision:{arch}")
     state = dict(stock_network(arch, 91).state_dict())
-    torch.save(with_old_names(state), tmp_path / "hub/checkpoints" / get_model_weights(arch).COCO_V1.url.split("/")[-1])
+    cached = tmp_path / "hub/checkpoints" / get_model_weights(arch).COCO_V1.url.split("/")[-1]
+    torch.save(with_old_names(state), cached, _use_new_zipfile_serialization=arch != RESNET)
     model = load_model(f"torchvision:{arch}")
     assert same_weights(model.weights, state)
     assert (model.spec.classes[1:4], model.spec.norm_eps) == (("person", "bicycle", "car"), eps)
@@ -184,7 +200,11 @@ def test_published_weights_come_from_the_cache_with_their_class_names(arch, eps,
         (lambda path: path.write_bytes(b"\x80\x02cultralytics.nn.tasks\nDetectionModel\n."), "Ultralytics"),
         (lambda path: torch.save({"model": {"proposal_generator.x": torch.ones(1)}}, path), "detectron2"),
         (lambda path: path.write_bytes(pickle.dumps({"__author__": "Detectron2 Model Zoo"})), "detectron2"),
-        (lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path), "TorchScript"),
+        (lambda path: write_archive(path, "m/data.pkl", "m/constants.pkl"), "TorchScript.*release that wrote it"),
+        (lambda path: write_archive(path, "m/archive_format"), "torch.export"),
+        (lambda path: write_archive(path, "best.pth"), "ZIP archive"),
+        (lambda path: path.write_bytes(gzip.compress(b"weights")), "gzip archive"),
+        (lambda path: path.write_bytes(pickle.dumps({"weight": torch.ones(1)})), "plain pickle"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
         (lambda path: path.touch(), "empty file"),

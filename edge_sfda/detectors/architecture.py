@@ -17,6 +17,7 @@ from edge_sfda.detectors.checkpoint import Weights, require_shapes
 from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.detectors.published import fetch
+from edge_sfda.detectors.settings import USUAL_NORMALISATION, Settings, StatedSettings
 from edge_sfda.detectors.spec import DEFAULT_NORM_EPS, Description, ModelSpec
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Detections
@@ -32,6 +33,7 @@ class Architecture(ABC):
     """One family on one backbone. Its methods raise ValueError for weights or descriptions that do not fit."""
 
     landmark: ClassVar[str]  # a tensor that only this family has, with a row for each output
+    needs_background: ClassVar[bool]  # among its outputs
     map_copies: ClassVar[Footprint]  # of the feature maps that the pyramid and the heads hold at once
 
     name: str
@@ -47,8 +49,12 @@ class Architecture(ABC):
         """It shares those of `weights` that are already in its layout, and none needs a gradient."""
 
     @abstractmethod
+    def _usual_settings(self) -> Settings:
+        """Those that are this family's own, as the constructor sets them."""
+
+    @abstractmethod
     def _network(self, build: Build, **arguments: Any) -> nn.Module:
-        """The stock class, given the arguments that all families take."""
+        """The stock class, given the settings and the arguments that all families take."""
 
     @abstractmethod
     def _completed(self, build: Build, known: Description, weights: Weights) -> Build:
@@ -81,7 +87,20 @@ class Architecture(ABC):
         build = replace(self.usual, **self.backbone.pyramid_in(weights) | stated)
         if list(build.returned_layers) != sorted(self.backbone.stages.keys() & set(build.returned_layers)):
             raise ValueError(f"returned_layers must rise, and be among {list(self.backbone.stages)}")
+        if self.needs_background and not build.has_background:
+            raise ValueError("has_background is false, but this family always has one")
         return self._completed(self._with_anchors(build, stated, self._anchors_per_cell(weights)), known, weights)
+
+    def settings_of(self, known: Description, name: str) -> Settings:
+        """Those that the description changes."""
+        usual = USUAL_NORMALISATION | self._usual_settings()
+        stated = known.model_dump(include=set(StatedSettings.model_fields), exclude_none=True)
+        if foreign := [key for key in stated if key not in usual]:
+            raise InputError(
+                f"{name} is a {self.name}, which has no {' or '.join(foreign)}. "
+                f"Its .json file may set {', '.join(usual)}."
+            )
+        return {key: value for key, value in stated.items() if value != usual[key]}
 
     def worth_stating(self, build: Build) -> Build | None:
         """A constructor's name says everything about a model that it made."""
@@ -93,7 +112,7 @@ class Architecture(ABC):
             raise InputError(f"torchvision publishes no weights for {self.name}.")
         coco = get_model_weights(self.name).COCO_V1
         classes = tuple(coco.meta["categories"])
-        return ModelSpec(self.name, classes, *self.input_sizes, self.published_norm_eps), fetch(coco)
+        return ModelSpec(self.name, classes, *self.input_sizes, self.published_norm_eps), fetch(coco, self.landmark)
 
     def fresh_weights(self, spec: ModelSpec) -> Weights:
         return dict(self._construct(spec).state_dict())
@@ -136,6 +155,7 @@ class Architecture(ABC):
             num_classes=len(spec.classes) - spec.first_output,
             min_size=spec.min_size,
             max_size=spec.max_size,
+            **self._usual_settings() | spec.settings,
         )
 
     def _load(

@@ -5,9 +5,10 @@ import logging
 from edge_sfda.detectors.architecture import Architecture
 from edge_sfda.detectors.backbones import BACKBONES
 from edge_sfda.detectors.checkpoint import Weights
+from edge_sfda.detectors.class_names import complete_classes, is_background, numbered_classes, recorded_classes
 from edge_sfda.detectors.faster_rcnn.architectures import FASTER_RCNNS
 from edge_sfda.detectors.fcos.architectures import FCOSES
-from edge_sfda.detectors.spec import Description, ModelSpec, complete_classes, numbered_classes
+from edge_sfda.detectors.spec import Description, ModelOptions, ModelSpec
 from edge_sfda.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -22,19 +23,28 @@ def architecture_named(arch: str) -> Architecture:
     return ARCHITECTURES[arch]
 
 
-def resolve(architecture: Architecture, known: Description, weights: Weights, name: str) -> ModelSpec:
+def resolve(
+    architecture: Architecture, description: Description, options: ModelOptions, weights: Weights, name: str
+) -> ModelSpec:
     """Fill the gaps from the weights and the constructor's defaults, and say so."""
-    build = architecture.build_of(known, weights)
-    count = len(weights[architecture.landmark]) + (not build.has_background)
+    known, outputs = description.overridden_by(options), len(weights.get(architecture.landmark, ()))
+    # The description's names show whether there is an output for the background. --classes only renames.
+    telling = description.classes and len(description.classes) in (outputs - 1, outputs)
+    build = architecture.build_of(description if telling else known, weights)
+    count = outputs + (not build.has_background)
+    classes = _classes(description, options, count, name)
+    if known.num_classes not in (None, outputs, len(known.classes or classes)):
+        raise InputError(f"{name} has outputs for {outputs} classes, but its num_classes is {known.num_classes}.")
     min_size, max_size = architecture.input_sizes
     spec = ModelSpec(
         architecture.name,
-        complete_classes(known.classes, count, name) if known.classes else numbered_classes(count),
+        classes,
         known.min_size or min_size,
         known.max_size or max_size,
         known.norm_eps,
         known.pixel_range,
         architecture.worth_stating(build),
+        architecture.settings_of(known, name),
     )
     assumed = [f"{key} {getattr(spec, key)}" for key in ("arch", "min_size", "max_size") if not getattr(known, key)]
     if spec.build:  # no constructor vouches for these
@@ -42,11 +52,21 @@ def resolve(architecture: Architecture, known: Description, weights: Weights, na
         assumed += [
             f"{key} {described[key]}" for key in ("anchor_sizes", "norm_eps") if key not in known.model_fields_set
         ]
+    if not architecture.needs_background and known.has_background is None and known.classes:
+        assumed += [] if is_background(known.classes[0]) else [f"output 0 is {classes[spec.first_output]}"]
     if not known.classes:
         assumed.append(f"{count - 1} classes known by id only")
     if assumed:
         log.warning("%s: assuming %s.", name, ", ".join(assumed))
     return spec
+
+
+def _classes(description: Description, options: ModelOptions, count: int, name: str) -> tuple[str, ...]:
+    if options.classes:
+        return complete_classes(options.classes, count, name, description.classes or ())
+    if not description.classes:
+        return numbered_classes(count)
+    return (recorded_classes if description.is_a_record else complete_classes)(description.classes, count, name)
 
 
 def recognise(weights: Weights, name: str) -> str:

@@ -1,20 +1,20 @@
 """Finding a detector's tensors in a checkpoint file, without running any code from it."""
 
-import argparse
-import pickle
-import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from edge_sfda.detectors.foreign import SAVE_A_STATE_DICT, TRAIN_ANOTHER, what_it_is
+from edge_sfda.detectors.inert_pickle import Pickled
+from edge_sfda.detectors.torch_file import TorchFile, UnusualTensorError, is_tensor
 from edge_sfda.errors import InputError
 
 Weights = dict[str, Tensor]
+Place = tuple[str, ...]  # the keys that lead to a value
 
 # When a checkpoint holds several models, such as an average too, these keys name the main one.
 MAIN_MODEL_KEYS = ("model", "state_dict", "model_state_dict")
@@ -23,16 +23,14 @@ BATCH_COUNTER = "num_batches_tracked"  # live norms have it, frozen ones do not
 
 def read_weights(path: Path, landmarks: Sequence[str], advice: str = TRAIN_ANOTHER) -> Weights:
     """The state dict that has one of the keys in `landmarks`, out of its wrappers and key prefixes."""
-    content = _unpickle(path)
-    found = {place: weights for landmark in landmarks for place, weights in _state_dicts(content, landmark, ())}
-    if not found:
-        kind = what_it_is(path) or f"some other model: no tensor is named {' or '.join(landmarks)}. {advice}"
-        raise InputError(f"{path} is {kind}")
-    main = [place for place in found if place[0] in MAIN_MODEL_KEYS] or list(found)
-    if len(main) > 1:
-        names = ", ".join("/".join(filter(None, place)) for place in main)
-        raise InputError(f"{path} holds several models ({names}). {SAVE_A_STATE_DICT}")
-    return found[main[0]]
+    if not path.is_file():
+        raise InputError(f"The model {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    with _explaining_failure(path), path.open("rb") as file:
+        if path.suffix.lower() == ".safetensors":
+            return _main_state_dict(load_file(path), path, landmarks, advice)
+        saved = TorchFile(file)
+        chosen = _main_state_dict(saved.content, path, landmarks, advice)
+        return {key: saved.tensor(value) for key, value in chosen.items()}
 
 
 def require_shapes(weights: Weights, expected: Weights) -> None:
@@ -53,38 +51,69 @@ def first_non_finite(weights: Weights) -> str | None:
     return next((key for key, tensor in floats if not (tensor.amin().isfinite() and tensor.amax().isfinite())), None)
 
 
-def _unpickle(path: Path) -> object:
-    if not path.is_file():
-        raise InputError(f"The model {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
     try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        # torchvision's reference scripts save a Namespace. torch's warnings about a foreign file would mislead.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
+        yield
+    except (InputError, MemoryError):
         raise
+    except PermissionError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnusualTensorError as error:
+        raise InputError(
+            f"{path} has weights that are not plain tensors ({error}). Save the float model's state dict."
+        ) from error
     except Exception as error:  # a damaged file can make the readers raise nearly anything
-        if isinstance(error, PermissionError):
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        if "can't allocate memory" in str(error):  # torch's own MemoryError
+            raise MemoryError from error
         if kind := what_it_is(path):
             raise InputError(f"{path} is {kind}") from error
-        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
-            raise InputError(
-                f"{path} holds a pickled Python object ({code[1]}), and loading that could run code. "
-                + SAVE_A_STATE_DICT
-            ) from error
         raise InputError(f"Cannot read {path} as a checkpoint: it is cut off, or is another kind of file.") from error
 
 
-def _state_dicts(content: object, landmark: str, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Weights]]:
-    if not isinstance(content, Mapping):
-        return
+def _main_state_dict(content: object, path: Path, landmarks: Sequence[str], advice: str) -> dict[str, Any]:
+    mappings = list(_mappings(content))
+    found = {
+        (*place, prefix): tensors for place, mapping in mappings for prefix, tensors in _state_dicts(mapping, landmarks)
+    }
+    if not found:
+        if kind := what_it_is(path):
+            raise InputError(f"{path} is {kind}")
+        if whole := _whole_model(content, [value for _, mapping in mappings for value in mapping.values()]):
+            raise InputError(
+                f"{path} holds a pickled Python object ({whole}), and loading that could run code. {SAVE_A_STATE_DICT}"
+            )
+        raise InputError(f"{path} is some other model: no tensor is named {' or '.join(landmarks)}. {advice}")
+    main = [place for place in found if place[0] in MAIN_MODEL_KEYS] or list(found)
+    if len(main) > 1:
+        names = ", ".join("/".join(filter(None, place)) for place in main)
+        raise InputError(f"{path} holds several models ({names}). {SAVE_A_STATE_DICT}")
+    return found[main[0]]
+
+
+def _mappings(content: object, place: Place = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Place, dict]]:
+    mapping = content.items if isinstance(content, Pickled) else content
+    if isinstance(mapping, dict) and mapping and id(mapping) not in above:  # a configuration may hold its parent
+        yield place, mapping
+        for key, value in mapping.items():
+            yield from _mappings(value, (*place, str(key)), (*above, id(mapping)))
+
+
+def _state_dicts(mapping: dict, landmarks: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each key prefix that a landmark has, and the tensors under it."""
     # torch.compile renames the keys of whichever part was compiled, so its mark can be anywhere.
-    tensors = {str(key).replace("_orig_mod.", ""): value for key, value in content.items() if isinstance(value, Tensor)}
-    for prefix in [key.removesuffix(landmark) for key in tensors if key.endswith(landmark)]:
-        own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-        yield (*place, prefix), own
-    for key, value in content.items():
-        yield from _state_dicts(value, landmark, (*place, str(key)))
+    tensors = {
+        str(key).replace("_orig_mod.", ""): value
+        for key, value in mapping.items()
+        if isinstance(value, Tensor) or is_tensor(value)
+    }
+    for prefix in [key.removesuffix(landmark) for landmark in landmarks for key in tensors if key.endswith(landmark)]:
+        yield prefix, {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def _whole_model(content: object, values: list[object]) -> Pickled | None:
+    """An object that was saved in place of a state dict."""
+    if isinstance(content, Pickled) and not content.items and not is_tensor(content):
+        return content
+    objects = (each for each in (content if isinstance(content, list | tuple) else values) if isinstance(each, Pickled))
+    return next((each for each in objects if isinstance(each.state, dict) and "_modules" in each.state), None)

@@ -11,6 +11,7 @@ TRAIN_ANOTHER = (
     "or start from --model torchvision:fasterrcnn_mobilenet_v3_large_320_fpn."
 )
 FETCH_AGAIN = "Download or copy it again."
+UNPACK = "Unpack it, and give the checkpoint inside."
 
 SIGNS = {
     rb"\A\Z": f"an empty file. {FETCH_AGAIN}",
@@ -21,6 +22,10 @@ SIGNS = {
     rb"ultralytics|models\.yolo|model\.\d+\.dfl\.conv": f"an Ultralytics YOLO checkpoint. {TRAIN_ANOTHER}",
     rb"(?i)detectron2|proposal_generator\.|backbone\.bottom_up\.": f"a detectron2 checkpoint. {TRAIN_ANOTHER}",
     rb"mmdet|mmengine|roi_head\.bbox_head\.": f"an MMDetection checkpoint. {TRAIN_ANOTHER}",
+    rb"\A\x1f\x8b": f"a gzip archive. {UNPACK}",
+    rb"(?s)\A.{257}ustar.*sys_info": "in the tar format of torch 0.1. Load it where it was made, and save it again.",
+    rb"(?s)\A.{257}ustar": f"a tar archive. {UNPACK}",
+    rb"(?s)\A\x80.*torch\.storage.{1,4}_load_from_bytes": f"a plain pickle, not from torch.save. {SAVE_A_STATE_DICT}",
 }
 
 
@@ -35,7 +40,12 @@ def what_it_is(path: Path) -> str | None:
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
             return f"cut off, as by a download that did not finish. {FETCH_AGAIN}"
         if "constants.pkl" in members:
-            return "TorchScript. Save its weights: torch.save(torch.jit.load(path).state_dict(), 'model.pth')."
+            return (
+                "TorchScript. Give the checkpoint that it was made from. Or, with the torch release that wrote it, "
+                "save its weights: torch.save(torch.jit.load(path).state_dict(), 'model.pth')."
+            )
+        if "archive_format" in members:
+            return "a torch.export program. Give the checkpoint that it was exported from."
         if "data.pkl" not in members:
-            return "a ZIP archive. Unpack it, and give the checkpoint inside."
+            return f"a ZIP archive. {UNPACK}"
     return next((kind for sign, kind in SIGNS.items() if re.search(sign, start)), None)

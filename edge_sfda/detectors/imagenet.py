@@ -15,12 +15,11 @@ IMAGENET = "imagenet"
 def body_weights(source: str | Path, backbone: Backbone, detector: Weights) -> Weights:
     """The tensors for the body of `detector`, from torchvision, or from the file of a classifier or a detector."""
     expected = {key.removeprefix(BODY): value for key, value in detector.items() if key.startswith(BODY)}
+    last = [key for key in expected if BATCH_COUNTER not in key][-1]
     if source == IMAGENET:
         # The first edition is the one that torchvision's own detectors start from.
-        published = fetch(get_model_weights(backbone.name).IMAGENET1K_V1)
-        found = {key.removeprefix("features."): value for key, value in published.items()}
+        found = fetch(get_model_weights(backbone.name).IMAGENET1K_V1, last)
     else:
-        last = [key for key in expected if BATCH_COUNTER not in key][-1]
         found = read_weights(Path(source), [last], f"Give the weights of torchvision's {backbone.name}.")
     blocks = {key.partition(".")[0] for key in expected}
     body = {key: value for key, value in found.items() if key.partition(".")[0] in blocks}

@@ -99,10 +99,10 @@ def load_model(source: str | Path, options: ModelOptions = NO_OPTIONS) -> Model:
     else:
         weights = read_weights(Path(source), LANDMARKS)
         description = read_description(Path(source))
-    weights, known = with_current_keys(weights), description.overridden_by(options)
-    architecture = architecture_named(known.arch or recognise(weights, name))
+    weights = with_current_keys(weights)
+    architecture = architecture_named(options.arch or description.arch or recognise(weights, name))
     try:
-        spec = resolve(architecture, known, weights, name)
+        spec = resolve(architecture, description, options, weights, name)
         architecture.check(spec, weights)
     except ValueError as error:
         raise InputError(f"{name} is not a {architecture.name}: {error}.") from error

@@ -13,7 +13,8 @@ from edge_sfda.detectors.spec import ModelSpec
 from edge_sfda.structures import Detections, Instances, Sites, Size, Target
 
 Part = Literal["stem", "heads"]
-FAINTEST = 0.05  # the confidence of the last detection that a model reports
+FAINTEST = 0.05  # the confidence of the last detection that `observe` reports
+USUAL_DETECTIONS = 100  # torchvision's limit for one image
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ class Detector(nn.Module, ABC):
 
     @abstractmethod
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
-        """Detect from each image's best `regions` regions, or from those that the stock model would use."""
+        """Detect from each image's best `regions` regions, or from those that the stock model would use.
+
+        It reports down to `FAINTEST`, and up to `USUAL_DETECTIONS` at least, whatever the model is served with.
+        """
 
     def confidence(self, scores: Tensor) -> Tensor:
         """Its scores on the scale that recipes and the gate are set for."""

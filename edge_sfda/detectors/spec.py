@@ -3,19 +3,23 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, NonNegativeFloat, PositiveInt
 
 from edge_sfda.detectors.build import Build, StatedBuild
+from edge_sfda.detectors.class_names import BACKGROUND as BACKGROUND
+from edge_sfda.detectors.class_names import complete_classes as complete_classes
+from edge_sfda.detectors.class_names import is_background as is_background
+from edge_sfda.detectors.settings import Settings, StatedSettings
+from edge_sfda.detectors.unknown_keys import NOTES, misleading_keys
 from edge_sfda.errors import InputError
 from edge_sfda.files import read_json
 
 log = logging.getLogger(__name__)
 
-BACKGROUND = "background"
 DEFAULT_NORM_EPS = 1e-5
 SMALLEST_INPUT, LARGEST_INPUT = 32, 8192
 
@@ -36,6 +40,7 @@ class ModelSpec:
     norm_eps: float = DEFAULT_NORM_EPS
     pixel_range: tuple[float, float] | None = None  # the raw values of a deep frame that become black and white
     build: Build | None = None  # None for a model that is just as its constructor makes it
+    settings: Settings = field(default_factory=dict, hash=False)  # only those that differ from the constructor's
 
     def __post_init__(self) -> None:
         if not SMALLEST_INPUT <= self.min_size <= self.max_size <= LARGEST_INPUT:
@@ -52,8 +57,8 @@ class ModelSpec:
 
     def described(self) -> dict[str, Any]:
         fields = asdict(self)
-        build = fields.pop("build") or {}
-        return fields | build
+        build, settings = fields.pop("build") or {}, fields.pop("settings")
+        return fields | build | settings
 
 
 @dataclass(frozen=True)
@@ -73,17 +78,23 @@ class ModelOptions:
 NO_OPTIONS = ModelOptions()
 
 
-class Description(StatedBuild):
+class Description(StatedBuild, StatedSettings):
     """A `NAME.json` beside `NAME.pth`. Any field may be missing."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     arch: str | None = None
     classes: list[str] | None = None
+    num_classes: PositiveInt | None = None
     min_size: PositiveInt | None = None
     max_size: PositiveInt | None = None
     norm_eps: NonNegativeFloat = DEFAULT_NORM_EPS
     pixel_range: tuple[float, float] | None = None
+
+    @property
+    def is_a_record(self) -> bool:
+        """Whether it has all the keys that every run's `model.json` has."""
+        return {"arch", "classes", "min_size", "max_size", "norm_eps"} <= self.model_fields_set
 
     def overridden_by(self, options: ModelOptions) -> "Description":
         return self.model_copy(update={key: value for key, value in vars(options).items() if value is not None})
@@ -96,26 +107,9 @@ def read_description(weights: Path) -> Description:
             description = read_json(path, Description, "a model description")
             _require_rising(description.pixel_range, path)
             if description.model_extra:
+                stated = description.model_dump(mode="json", include=set(Description.model_fields))
+                if faults := list(misleading_keys(description.model_extra, stated)):
+                    raise InputError(f'{path}: {". ".join(faults)}. A mere note can go under "{NOTES}".')
                 log.warning("%s: ignoring unknown keys: %s.", path, ", ".join(description.model_extra))
             return description
     return Description()
-
-
-def numbered_classes(count: int) -> tuple[str, ...]:
-    return (BACKGROUND, *map(str, range(1, count)))
-
-
-def is_background(name: str) -> bool:
-    return name.strip("_ ").casefold() in {BACKGROUND, "bg"}
-
-
-def complete_classes(names: Sequence[str], count: int, model: str) -> tuple[str, ...]:
-    """The `count` class names of a model, from a list that may leave out the background."""
-    if len(names) == count:
-        return tuple(names)
-    if len(names) == count - 1 and not any(map(is_background, names)):
-        return (BACKGROUND, *names)
-    raise InputError(
-        f"{model} has {count - 1} classes and a background, which does not fit the names "
-        f"{', '.join(names)}. Correct --classes or the model's .json file."
-    )

@@ -8,7 +8,15 @@ from torch.nn import functional as F
 
 from edge_sfda.detectors.protocol import StaticGraph
 from edge_sfda.detectors.trunk import Trunk
+from edge_sfda.errors import InputError
 from edge_sfda.structures import Size, rescale_boxes
+
+MOST_DETECTIONS = 500  # the graph has a step of NMS for each
+
+
+def require_exportable(setting: str, value: int, most: int) -> None:
+    if value > most:
+        raise InputError(f"The model's .json file sets {setting} to {value}. Lower it to {most} or less to export.")
 
 
 class TrunkGraph(StaticGraph, ABC):

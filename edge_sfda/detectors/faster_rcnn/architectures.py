@@ -19,7 +19,8 @@ from edge_sfda.detectors.faster_rcnn.detector import FasterRcnnDetector
 from edge_sfda.detectors.faster_rcnn.stages import Stages
 from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.precision import compute_type
-from edge_sfda.detectors.protocol import Detector
+from edge_sfda.detectors.protocol import FAINTEST, USUAL_DETECTIONS, Detector
+from edge_sfda.detectors.settings import Settings
 from edge_sfda.detectors.spec import Description, ModelSpec
 from edge_sfda.ops.roi_align import BINS_PER_SIDE
 
@@ -32,6 +33,7 @@ REGION_BYTES, V2_REGION_BYTES = 120_000, 420_000  # at 256 channels
 @dataclass(frozen=True)
 class FasterRcnnArchitecture(Architecture):
     landmark = "roi_heads.box_predictor.cls_score.weight"
+    needs_background = True
     map_copies = Footprint(2.8, (3.4, 3.4), (4, 4))
 
     v2: bool = False  # deeper heads, with norms
@@ -55,6 +57,16 @@ class FasterRcnnArchitecture(Architecture):
         )
         return FasterRcnnDetector(spec, build, stages, list(weights)).to(device)
 
+    def _usual_settings(self) -> Settings:
+        return {
+            "box_score_thresh": FAINTEST,
+            "box_nms_thresh": 0.5,
+            "box_detections_per_img": USUAL_DETECTIONS,
+            "rpn_pre_nms_top_n_test": self.proposals,
+            "rpn_post_nms_top_n_test": self.proposals,
+            "rpn_nms_thresh": 0.7,
+        }
+
     def _network(self, build: Build, **arguments: Any) -> nn.Module:
         anchors, width = arguments.pop("anchors"), build.fpn_channels
         backbone = self.backbone.with_pyramid(build, nn.BatchNorm2d if self.v2 else None)
@@ -65,8 +77,6 @@ class FasterRcnnArchitecture(Architecture):
         return FasterRCNN(
             backbone,
             rpn_anchor_generator=anchors,
-            rpn_pre_nms_top_n_test=self.proposals,
-            rpn_post_nms_top_n_test=self.proposals,
             rpn_score_thresh=build.rpn_score_thresh,
             box_roi_pool=MultiScaleRoIAlign(list(build.featmap_names), BINS_PER_SIDE, sampling_ratio=2),
             **arguments,
@@ -80,8 +90,6 @@ class FasterRcnnArchitecture(Architecture):
             raise ValueError(f"featmap_names must be the first one or more of {maps}")
         if any(coarse > 2 * fine for fine, coarse in pairwise(build.strides[: len(pooled)])):
             raise ValueError("its returned_layers skip a stride, so torchvision would pool some regions from no map")
-        if not build.has_background:
-            raise ValueError("has_background is false, but a Faster R-CNN always has one")
         return replace(build, featmap_names=tuple(pooled))
 
     def _usual_anchors(self, levels: int) -> tuple[PerLevel, tuple[float, ...]]:

@@ -18,7 +18,7 @@ from edge_sfda.detectors.faster_rcnn.losses import (
 )
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
 from edge_sfda.detectors.faster_rcnn.static_graph import StaticFasterRcnn
-from edge_sfda.detectors.protocol import Economies, Sampling, StaticGraph
+from edge_sfda.detectors.protocol import FAINTEST, USUAL_DETECTIONS, Economies, Sampling, StaticGraph
 from edge_sfda.detectors.spec import ModelSpec
 from edge_sfda.detectors.trunk_detector import TrunkDetector
 from edge_sfda.structures import Detections, Instances, Sites, Size, Target, size_of
@@ -42,7 +42,8 @@ class FasterRcnnDetector(TrunkDetector):
     @torch.no_grad()
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
         scene = self._scene(images)
-        rpn, heads = self.stages.rpn, self.stages.roi_heads
+        rpn, heads = self.stages.rpn, copy.copy(self.stages.roi_heads)  # it reads its limits from the module
+        heads.score_thresh, heads.detections_per_img = FAINTEST, max(heads.detections_per_img, USUAL_DETECTIONS)
         if regions is None:
             limits = rpn._pre_nms_top_n["testing"], self.stock_regions, rpn.score_thresh
             proposals = self._propose(scene, *limits)

@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from edge_sfda.detectors.faster_rcnn.stages import Scene, Stages
 from edge_sfda.detectors.faster_rcnn.static_box_head import StaticBoxHead
 from edge_sfda.detectors.protocol import Economies
-from edge_sfda.detectors.trunk_graph import TrunkGraph
+from edge_sfda.detectors.trunk_graph import MOST_DETECTIONS, TrunkGraph, require_exportable
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from edge_sfda.structures import Size
 
 SMALLEST_DETECTION = 0.01  # pixels, as in torchvision
 # Shares of the proposals. Each group reads the head's weights again, so there are few.
 GROUP_EDGES = (0, 1 / 6, 1 / 3, 2 / 3, 1)
+MOST_CANDIDATES = 2000  # per level; NMS compares all their pairs at once
 
 
 class StaticFasterRcnn(TrunkGraph):
@@ -24,6 +25,8 @@ class StaticFasterRcnn(TrunkGraph):
 
     def __init__(self, stages: Stages, frame_size: Size, input_size: Size, economies: Economies) -> None:
         super().__init__(stages, frame_size, input_size)
+        require_exportable("rpn_pre_nms_top_n_test", stages.rpn._pre_nms_top_n["testing"], MOST_CANDIDATES)
+        require_exportable("box_detections_per_img", stages.roi_heads.detections_per_img, MOST_DETECTIONS)
         self.proposals = economies.proposals or stages.rpn._post_nms_top_n["testing"]
         self.skips = economies.skip_empty and stages.rpn.score_thresh > 0  # without a threshold none is empty
         self.box_head = StaticBoxHead(stages.roi_heads, economies.smooth_pooling)
@@ -68,7 +71,8 @@ class StaticFasterRcnn(TrunkGraph):
         heads = self.stages.roi_heads
         count, classes = (int(extent) for extent in chances.shape)
         # Chances sum to one, so only this many classes of a region can pass the score threshold.
-        per_region = min(classes - 1, math.ceil(1 / heads.score_thresh) - 1)
+        passing = math.ceil(1 / max(heads.score_thresh, 1 / classes)) - 1
+        per_region = min(classes - 1, passing, heads.detections_per_img)
         scores, labels = chances[:, 1:].topk(per_region, dim=1)
         scores, labels = scores.flatten(), labels.flatten() + 1
         owners = torch.arange(count * per_region, device=regions.device) // per_region

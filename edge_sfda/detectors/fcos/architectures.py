@@ -11,12 +11,14 @@ from edge_sfda.detectors.architecture import Architecture
 from edge_sfda.detectors.backbones import MOBILENETS, RESNETS
 from edge_sfda.detectors.build import Build, PerLevel
 from edge_sfda.detectors.checkpoint import Weights
-from edge_sfda.detectors.fcos.detector import FcosDetector
+from edge_sfda.detectors.class_names import is_background
+from edge_sfda.detectors.fcos.detector import FAINTEST_SCORE, FcosDetector
 from edge_sfda.detectors.fcos.stages import Stages
 from edge_sfda.detectors.footprint import Footprint
 from edge_sfda.detectors.precision import compute_type
-from edge_sfda.detectors.protocol import Detector
-from edge_sfda.detectors.spec import Description, ModelSpec, is_background
+from edge_sfda.detectors.protocol import USUAL_DETECTIONS, Detector
+from edge_sfda.detectors.settings import Settings
+from edge_sfda.detectors.spec import Description, ModelSpec
 
 SIZES, RATIOS = ((8,), (16,), (32,), (64,), (128,)), (1.0,)
 REGION_BYTES_PER_CHANNEL = 120
@@ -25,6 +27,7 @@ REGION_BYTES_PER_CHANNEL = 120
 @dataclass(frozen=True)
 class FcosArchitecture(Architecture):
     landmark = "head.classification_head.cls_logits.weight"
+    needs_background = False
     map_copies = Footprint(2, (20, 20), (26, 27))
 
     def fits(self, weights: Weights) -> bool:
@@ -36,6 +39,14 @@ class FcosArchitecture(Architecture):
     ) -> Detector:
         stages = Stages(self._load(spec, weights, device), self.backbone.stem, live_norms, compute_type(device, False))
         return FcosDetector(spec, spec.build or self.usual, stages, list(weights)).to(device)
+
+    def _usual_settings(self) -> Settings:
+        return {
+            "score_thresh": FAINTEST_SCORE,
+            "nms_thresh": 0.6,
+            "detections_per_img": USUAL_DETECTIONS,
+            "topk_candidates": 1000,
+        }
 
     def _network(self, build: Build, **arguments: Any) -> nn.Module:
         return FCOS(self.backbone.with_pyramid(build), anchor_generator=arguments.pop("anchors"), **arguments)

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection import FCOS
 
 from edge_sfda.detectors.build import Build
 from edge_sfda.detectors.fcos.losses import BACKGROUND, assign, detection_losses
 from edge_sfda.detectors.fcos.stages import PatchClassifier, Scene, Stages
 from edge_sfda.detectors.fcos.static_graph import StaticFcos
-from edge_sfda.detectors.protocol import FAINTEST, Economies, Sampling, StaticGraph
+from edge_sfda.detectors.protocol import FAINTEST, USUAL_DETECTIONS, Economies, Sampling, StaticGraph
 from edge_sfda.detectors.spec import ModelSpec
 from edge_sfda.detectors.trunk_detector import TrunkDetector
 from edge_sfda.ops.pyramid import Pyramid
 from edge_sfda.structures import Detections, Instances, Sites, Size, Target
+
+FAINTEST_SCORE = 0.2  # torchvision's threshold, whose confidence is FAINTEST
 
 
 class FcosDetector(TrunkDetector):
@@ -33,22 +36,23 @@ class FcosDetector(TrunkDetector):
 
     @torch.no_grad()
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
-        scene = self._scene(images)
-        count = min(regions or self.stages.stock.detections_per_img, len(scene.anchors))
+        scene, stock = self._scene(images), self._limited_to(regions or self.stock_regions)
+        stock.score_thresh, stock.detections_per_img = FAINTEST_SCORE, max(stock.detections_per_img, USUAL_DETECTIONS)
+        count = min(regions or USUAL_DETECTIONS, len(scene.anchors))
         best = self._instances(scene, list(scene.scores().amax(2).topk(count).indices))
         rows = torch.arange(len(best)).split(count)
-        found = self._detect(scene, regions or self.stock_regions)
+        found = self._detect(scene, stock)
         return [(each, best[own]) for each, own in zip(found, rows, strict=True)]
 
     def confidence(self, scores: Tensor) -> Tensor:
         """Centreness squeezes scores toward one half. This stretches them about it, and keeps their order."""
-        floor = self.stages.stock.score_thresh
-        return (scores.logit() * math.log(FAINTEST / (1 - FAINTEST)) / math.log(floor / (1 - floor))).sigmoid()
+        wanted, own = (math.log(floor / (1 - floor)) for floor in (FAINTEST, FAINTEST_SCORE))
+        return (scores.logit() * wanted / own).sigmoid()
 
     @torch.no_grad()
     def detect_from_fewer(self, image: Tensor, counts: Sequence[int]) -> list[Detections]:
         scene = self._scene([image])
-        return [self._detect(scene, count)[0] for count in counts]
+        return [self._detect(scene, self._limited_to(count))[0] for count in counts]
 
     def losses(
         self,
@@ -97,9 +101,12 @@ class FcosDetector(TrunkDetector):
     def _losses(self, scene: Scene, targets: Sequence[Target]) -> dict[str, Tensor]:
         return detection_losses(self.stages.stock, scene, targets, self.spec.first_output)
 
-    def _detect(self, scene: Scene, candidates: int) -> list[Detections]:
+    def _limited_to(self, candidates: int) -> FCOS:
         stock = copy.copy(self.stages.stock)  # it reads its limits from the module
         stock.topk_candidates = candidates
+        return stock
+
+    def _detect(self, scene: Scene, stock: FCOS) -> list[Detections]:
         outputs = {"cls_logits": scene.logits, "bbox_regression": scene.distances, "bbox_ctrness": scene.centreness}
         by_level = {name: list(values.cpu().split(scene.per_level, 1)) for name, values in outputs.items()}
         anchors = [list(scene.anchors.cpu().split(scene.per_level))] * len(scene.sizes)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from edge_sfda.detectors.fcos.stages import Stages
-from edge_sfda.detectors.trunk_graph import TrunkGraph
+from edge_sfda.detectors.trunk_graph import MOST_DETECTIONS, TrunkGraph, require_exportable
 from edge_sfda.ops.static_nms import pick_greedily
 from edge_sfda.structures import Size
 
@@ -16,6 +16,7 @@ class StaticFcos(TrunkGraph):
 
     def __init__(self, stages: Stages, frame_size: Size, input_size: Size, candidates: int, first_output: int) -> None:
         super().__init__(stages, frame_size, input_size)
+        require_exportable("detections_per_img", stages.stock.detections_per_img, MOST_DETECTIONS)
         self.candidates, self.first_output, self.can_pool_smoothly = candidates, first_output, False
         regression = stages.head.regression_head
         self.output_layers = [stages.head.classification_head.cls_logits, regression.bbox_reg, regression.bbox_ctrness]
