@@ -95,7 +95,7 @@ def test_voc_cannot_be_matched_to_a_model_without_names():
         (lambda: voc(extra="<difficult>1</difficult>"), "no boxes"),
         (lambda: Path("labels/a.xml").write_text("<annotation><object>"), r"a\.xml is not a Pascal VOC"),
         (lambda: Path("labels/a.xml").write_text("<annotation><object/></annotation>"), "has no <name>"),
-        (lambda: Path("labels/a.txt").write_text("\n0 0,5 0,5 0,1 0,1"), r"a\.txt, line 2.*five numbers"),
+        (lambda: Path("labels/a.txt").write_text("\n0 0.5 0.5 0.1"), r"a\.txt, line 2.*five numbers"),
         (lambda: Path("labels/a.txt").write_text("0 50 50 10 10"), "not in pixels"),
         (lambda: yolo(("classes.txt", "Car")), "not one of the 1 named classes"),
         (lambda: (yolo(), Path("data.yaml").write_text("names: [a, b]")), "name different classes"),

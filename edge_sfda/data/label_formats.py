@@ -1,70 +1,100 @@
-"""Recognising which format `--labels` is in, and which label file belongs to which frame."""
+"""Recognising which format `--labels` is in, and which of its files to read."""
 
 import logging
-import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from edge_sfda.data.coco import read_coco
-from edge_sfda.data.frames import Frames
+from edge_sfda.data.frames import Frames, file_of
+from edge_sfda.data.label_pairing import pair_by_name
 from edge_sfda.data.labels import Labels
+from edge_sfda.data.other_label_formats import refuse_other_format
 from edge_sfda.data.scanning import walk
 from edge_sfda.data.voc import read_voc
 from edge_sfda.data.yolo import read_yolo
+from edge_sfda.data.yolo_data_set import DESCRIPTIONS, NOTES, labels_beside
 from edge_sfda.errors import InputError
 
 log = logging.getLogger(__name__)
 
 LARGEST_COCO_FILE, LARGEST_FRAME_FILE = 1_000_000_000, 10_000_000
-VOC, YOLO = ".xml", ".txt"
+COCO, VOC, YOLO = ".json", ".xml", ".txt"
+FILES_LOOKED_AT = 20
 
 
 def read_labels(source: Path, images: Path) -> Labels:
-    """`source` is a COCO file, a folder of VOC or YOLO files, or a YOLO data set's YAML file."""
+    """`source` is a COCO file, a folder of COCO, VOC or YOLO files, or a YOLO data set's description."""
     if not images.is_dir():
         raise InputError(f"The frame folder {images} {'is a file' if images.exists() else 'does not exist'}.")
     if not source.exists():
         raise InputError(f"The labels {source} do not exist.")
-    suffix = source.suffix.lower()
-    if source.is_file() and suffix in (".yaml", ".yml"):
-        folder = _yolo_folder(images)
-        files = _matched(Frames(images), [file for file in walk(folder) if file.suffix.lower() == YOLO], folder)
-        return read_yolo(folder, _checked(files, folder), _within(LARGEST_FRAME_FILE, source))
-    if source.is_file() and suffix in (VOC, YOLO):
-        raise InputError(f"{source} labels only one frame. Give --labels the folder that holds such files.")
-    if not source.is_dir():
-        return read_coco(_within(LARGEST_COCO_FILE, source), images)
+    if source.is_dir():
+        return _read_folder(source, images)
+    if source.suffix.lower() in DESCRIPTIONS:
+        return _read_described(_within(LARGEST_FRAME_FILE, source), images)
+    if source.suffix.lower() in (VOC, YOLO, ".names", ".labels") or source.name == NOTES:
+        refuse_other_format(source)
+        raise InputError(f"{source} is only one file of a set. Give --labels the folder with each frame's labels.")
+    return read_coco(_within(LARGEST_COCO_FILE, source), images)
 
-    by_suffix, frames = defaultdict(list), Frames(images)
-    for file in walk(source):
-        by_suffix[file.suffix.lower()].append(file)
-    found = {kind: files for kind in (VOC, YOLO) if any((files := _matched(frames, by_suffix[kind], source)).values())}
+
+def _read_described(description: Path, images: Path) -> Labels:
+    frames = _stills(images)
+    for folder in (labels_beside(images), images, description.parent):
+        if any((files := _matched(frames, images, _by_suffix(folder)[YOLO], folder)).values()):
+            return read_yolo(folder, images, _checked(files, folder), description)
+    raise InputError(
+        f"No .txt file in {labels_beside(images)} or beside {description} is named after a frame, such as {frames[0]}."
+    )
+
+
+def _read_folder(source: Path, images: Path) -> Labels:
+    by_suffix, frames = _by_suffix(source), _stills(images)
+    matches = {kind: _matched(frames, images, by_suffix[kind], source) for kind in (VOC, YOLO)}
+    found = [kind for kind, files in matches.items() if any(files.values())]
     if len(found) > 1:
         raise InputError(f"{source} holds both VOC (.xml) and YOLO (.txt) labels. Give a folder with only one kind.")
-    if not found and len(by_suffix[".json"]) == 1:
-        return read_labels(by_suffix[".json"][0], images)
-    if not found:
-        raise InputError(
-            f"No .xml or .txt file in {source} is named after a frame in {images}, such as {frames.paths[0]}."
-        )
-    kind, files = found.popitem()
-    return (read_voc if kind == VOC else read_yolo)(source, _checked(files, source))
+    if found:
+        files = _checked(matches[found[0]], source)
+        return read_voc(source, files) if found == [VOC] else read_yolo(source, images, files)
+
+    coco = [file for file in by_suffix[COCO] if file.name != NOTES]
+    # Roboflow keeps each split's file with its frames, and CVAT names it after their folder.
+    here = images.resolve()
+    own = [file for file in coco if file.parent.resolve() == here or file.stem == f"instances_{here.name}"]
+    if len(chosen := own or coco) == 1:
+        return read_labels(chosen[0], images)
+    for suffix in sorted(by_suffix, key=lambda suffix: suffix not in (COCO, VOC, YOLO)):
+        for file in by_suffix[suffix][:FILES_LOOKED_AT]:
+            refuse_other_format(file)
+    fix = f" For COCO, give --labels one of its {len(coco)} JSON files, such as {chosen[0]}." if coco else ""
+    raise InputError(f"No .xml or .txt file in {source} is named after a frame in {images}, such as {frames[0]}.{fix}")
 
 
-def _matched(frames: Frames, files: list[Path], folder: Path) -> dict[Path, Path | None]:
-    """By the same path without its extension, or else by the bare name where only one frame and one file have it."""
+def _by_suffix(folder: Path) -> dict[str, list[Path]]:
+    files = defaultdict(list)
+    for file in sorted(walk(folder)):
+        files[file.suffix.lower()].append(file)
+    return files
+
+
+def _stills(images: Path) -> list[Path]:
+    """Sorted here, because a stopped run knows its labels by a hash that depends on their order."""
+    frames = Frames(images).paths
+    stills = sorted((frame for frame in frames if file_of(frame) == frame), key=lambda frame: frame.parts)
+    if not stills:
+        raise InputError(f"{images} has only video. Labels need their frames as image files, so export those too.")
+    if videos := sorted({file_of(frame) for frame in frames} - set(stills)):
+        log.warning("Leaving out %d videos, such as %s: labels are only for image files.", len(videos), videos[0])
+    return stills
+
+
+def _matched(frames: list[Path], images: Path, files: list[Path], folder: Path) -> dict[Path, Path | None]:
+    """By the same path without its extension, or else by name."""
     by_place = {file.relative_to(folder).with_suffix(""): file for file in files}
-    by_stem, frames_by_stem = defaultdict(list), Counter(frame.stem for frame in frames.paths)
-    for file in files:
-        by_stem[file.stem].append(file)
-    matched = {frame: by_place.get(Path(frames.name(frame)).with_suffix("")) for frame in frames.paths}
-    taken = set(matched.values())
-    for frame in [frame for frame, file in matched.items() if not file]:
-        if free := [file for file in by_stem[frame.stem] if file not in taken]:
-            if len(free) > 1 or frames_by_stem[frame.stem] > 1:
-                raise InputError(f"Cannot tell whether {free[0]} labels {frame}. Give both folders the same layout.")
-            matched[frame] = free[0]
-    return matched
+    places = {frame.absolute(): frame.relative_to(images).with_suffix("") for frame in frames}
+    paired = pair_by_name(list(places), files, {frame: by_place[at] for frame, at in places.items() if at in by_place})
+    return {frame: paired.get(frame.absolute()) for frame in frames}
 
 
 def _checked(files: dict[Path, Path | None], source: Path) -> dict[Path, Path | None]:
@@ -74,12 +104,6 @@ def _checked(files: dict[Path, Path | None], source: Path) -> dict[Path, Path | 
     if bare := [frame for frame, file in files.items() if not file]:
         log.warning("%d frames, such as %s, have no file in %s and count as empty.", len(bare), bare[0], source)
     return files
-
-
-def _yolo_folder(images: Path) -> Path:
-    """YOLO keeps labels where the frames are, with `labels` in place of the last `images`."""
-    before, found, after = f"{images.absolute()}{os.sep}".rpartition(f"{os.sep}images{os.sep}")
-    return Path(before or os.sep, "labels", after) if found else images
 
 
 def _within(limit: int, file: Path) -> Path:

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import clip_boxes_to_image
 
+from edge_sfda.data.box_forms import CORNERS, Quad
+from edge_sfda.data.class_names import has_names, match_by_name, nameless, numbered
 from edge_sfda.data.frames import read_ahead
 from edge_sfda.data.pixel_range import PixelRange
 from edge_sfda.data.stills import read_frame
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Box(NamedTuple):
-    corners: tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels
+    corners: Quad  # x1, y1, x2, y2 in pixels
     category: int
     crowd: bool = False
 
@@ -67,6 +69,9 @@ class Labels:
     frames: list[LabelledFrame]
     categories: dict[int, str]  # id -> name, or the id again where the labels have no names
     ids_are_given: bool = True  # by the labels, and not made up while reading them
+    id_offset: int = 0  # what was added to the files' own class numbers
+    box_form: str = CORNERS  # how the files were taken to state a box
+    distant_names: Path | None = None  # the file that the names came from, if it may belong to something else
 
     def __post_init__(self) -> None:
         if all(frame.crowd.all() for frame in self.frames):
@@ -75,19 +80,34 @@ class Labels:
             count = sum(frame.dropped for frame in spoilt)
             log.warning("Ignoring %d boxes that are flat or outside their frame, as on %s.", count, spoilt[0].path)
 
+    def names_for(self, classes: Sequence[str]) -> dict[int, str]:
+        """The categories' names, or their numbers if a distant file's names do not suit these boxes and this model."""
+        if not self.distant_names:
+            return self.categories
+        last, known = max(self.used_categories()), len(match_by_name(self.categories, classes))
+        ends_alike = last == max(self.categories)
+        suits = 2 * known > len(self.categories) or (ends_alike and (known or not has_names(classes)))
+        return self.categories if suits else numbered(last)
+
+    def matches_by_number(self, classes: Sequence[str]) -> bool:
+        used = self.used_categories()
+        names = {category: name for category, name in self.names_for(classes).items() if category or 0 in used}
+        # A model that was trained on categories 2 and 5 has the classes "2" and "5".
+        return not has_names(classes) or (nameless(names) and not used <= match_by_name(names, classes).keys())
+
     def class_of_category(self, classes: Sequence[str]) -> dict[int, int]:
         """Match categories to a model's classes by name, or by id where either has no names."""
-        if _nameless(dict(enumerate(classes))) or _nameless(self.categories):
-            if 0 in self.used_categories() or not self.ids_are_given:
-                cause = "uses category id 0, the model's background" if self.ids_are_given else "has only class names"
-                raise InputError(
-                    f"{self.source} {cause}, and the model has no class names to match. Give them with --classes."
-                )
-            return {category: category for category in self.categories if 0 < category < len(classes)}
-        index_of = {plain(name): index for index, name in enumerate(classes) if index}
-        return {
-            category: index_of[plain(name)] for category, name in self.categories.items() if plain(name) in index_of
-        }
+        names = self.names_for(classes)
+        if not self.matches_by_number(classes):
+            return match_by_name(names, classes)
+        if 0 in self.used_categories() or not self.ids_are_given:
+            cause = "uses category id 0, the model's background" if self.ids_are_given else "has only class names"
+            if has_names(classes):
+                raise InputError(f"{self.source} {cause}, and only numbers for names. Name its classes as the model's.")
+            raise InputError(
+                f"{self.source} {cause}, and the model has no class names to match. Give them with --classes."
+            )
+        return {category: category for category in names if 0 < category < len(classes)}
 
     def content_hash(self) -> str:
         """Of the frames' names and their boxes, wherever the files are."""
@@ -97,19 +117,15 @@ class Labels:
             digest.update(repr(content).encode())
         return digest.hexdigest()
 
-    def used_categories(self) -> set[int]:
-        return {category for frame in self.frames for category in frame.categories.tolist()}
+    def used_categories(self) -> frozenset[int]:
+        return self._used
+
+    @cached_property
+    def _used(self) -> frozenset[int]:
+        return frozenset(category for frame in self.frames for category in frame.categories.tolist())
 
 
 def stream_labelled(
     frames: Sequence[LabelledFrame], pixel_range: PixelRange | None
 ) -> Iterator[tuple[LabelledFrame, Tensor]]:
     return read_ahead(lambda frame: (frame, frame.read(pixel_range)), frames)
-
-
-def plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip()).casefold()
-
-
-def _nameless(names: dict[int, str]) -> bool:
-    return all(name == str(number) for number, name in names.items() if number)
