@@ -18,7 +18,9 @@ import pytest
 import torch
 
 from edge_sfda.detectors.checkpoint import read_weights
-from edge_sfda.errors import InputError
+from edge_sfda.detectors.published import fetch
+from edge_sfda.errors import InputError, MissingDependencyError
+from edge_sfda.files import sha256
 
 FORMATS = pytest.mark.parametrize("archive", [True, False], ids=["zip", "stream"])
 Score = collections.namedtuple("Score", "epoch value")
@@ -163,3 +165,15 @@ def test_a_file_is_refused_wherever_it_is_cut(archive, network, saved):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="cut off"):
             read_weights(path, ["0.weight"])
+
+
+def test_published_weights_are_fetched_once_and_checked(network, saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    path = saved(network.state_dict(), archive=False)
+    wrong = path.rename(tmp_path / "net-00000000.pth")
+    with pytest.raises(MissingDependencyError, match="hash"):
+        fetch(types.SimpleNamespace(url=wrong.as_uri()), "0.weight")
+    right = wrong.rename(tmp_path / f"net-{sha256(wrong)[:8]}.pth")
+    for _ in range(2):
+        assert fetch(types.SimpleNamespace(url=right.as_uri()), "0.weight").keys() == network.state_dict().keys()
+        right.unlink(missing_ok=True)

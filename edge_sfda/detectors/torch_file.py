@@ -5,6 +5,7 @@ stream. Before torch 2.6 a crafted file could also make it run code.
 """
 
 import io
+import pickle
 import struct
 import sys
 import zipfile
@@ -48,9 +49,11 @@ class TorchFile:
         self._storages: dict[str, Tensor] = {}
         self._byte_order = "little"
         file.seek(0)
-        is_archive = file.read(2) == b"PK"
+        start = file.read(2)
         file.seek(0)
-        self.content = self._open_archive() if is_archive else self._open_stream()
+        if not start.startswith((b"PK", pickle.PROTO, pickle.LONG)):  # other bytes could pass for a vast length
+            raise ValueError("not written by torch.save")
+        self.content = self._open_archive() if start == b"PK" else self._open_stream()
 
     def tensor(self, saved: Pickled) -> Tensor:
         kind, arguments = saved.name.rpartition(".")[2], saved.arguments
