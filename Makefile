@@ -1,6 +1,7 @@
-PYTHON ?= python3
 # On a Jetson: make VENV_FLAGS=--system-site-packages, to see JetPack's torch and TensorRT.
 VENV_FLAGS ?=
+# JetPack's packages belong to the system's Python.
+PYTHON ?= $(if $(findstring --system-site-packages,$(VENV_FLAGS)),/usr/bin/python3)
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -17,8 +18,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV_FLAGS) .venv
+.venv/.installed: pyproject.toml .python-version
+	sh scripts/make-venv.sh "$(PYTHON)" $(VENV_FLAGS)
 	$(BIN)/pip install --quiet --editable ".[onnxruntime]"
 	touch $@
 
