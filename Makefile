@@ -20,9 +20,9 @@ lint: .venv/.installed-dev
 
 .venv/.installed: pyproject.toml .python-version
 	sh scripts/make-venv.sh "$(PYTHON)" $(VENV_FLAGS)
-	$(BIN)/pip install --quiet --editable ".[onnxruntime]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[onnxruntime]"
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --editable ".[onnxruntime,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[onnxruntime,dev]"
 	touch $@

@@ -83,7 +83,7 @@ def _median_milliseconds(runners: dict[str, Callable[[Tensor], object]], frames:
 
 def _stock_onnx(path: Path, frames: list[Tensor], work: Path) -> Callable[[Tensor], object]:
     model = load_model(path)
-    sizes = {"min_size": model.spec.min_size, "max_size": model.spec.max_size}
+    sizes = {"min_size": model.spec.min_size, "max_size": model.spec.max_size, **model.spec.settings}
     network = get_model(model.spec.arch, weights_backbone=None, num_classes=len(model.spec.classes), **sizes).eval()
     network.load_state_dict(model.weights)
     with warnings.catch_warnings(), torch.no_grad():

@@ -11,7 +11,7 @@ from edge_sfda.methods.views import PLAIN
 ABLATIONS = {
     "no-graph": replace(DEFAULT, graph=None),
     "paper-graph-weights": replace(DEFAULT, graph=PAPER.graph),
-    "no-norms": replace(DEFAULT, gating=replace(DEFAULT.gating, norm_depths=())),
+    "no-norms": replace(DEFAULT, gating=replace(DEFAULT.gating, teacher_norm_depths=())),
     "no-voting": replace(DEFAULT, labelling=replace(DEFAULT.labelling, views=(PLAIN,), first_views=1, votes=1)),
     "no-unsure": replace(DEFAULT, labelling=replace(DEFAULT.labelling, unsure_above=DEFAULT.labelling.threshold)),
     "no-mosaic": replace(DEFAULT, mosaic=None),

@@ -22,7 +22,20 @@ class UnreadableFrameError(InputError):
 
 
 class DivergedError(InputError):
-    """Training on this model and these frames reached a non-finite value."""
+    """Training on this model and these frames left it useless."""
+
+
+class CannotResumeError(InputError):
+    """The stopped run was doing other work, or another release saved it."""
+
+    def __init__(self, run: object, cause: str) -> None:
+        super().__init__(
+            f"Cannot resume {run}: {cause}. Give what it had then, or run without --resume to start again."
+        )
+        self.run, self.cause = run, cause
+
+    def __reduce__(self) -> tuple[type, tuple[object, str]]:
+        return type(self), (self.run, self.cause)
 
 
 class MissingDependencyError(EdgeSfdaError):

@@ -29,13 +29,6 @@ def make_own_folder(folder: Path) -> None:
     (folder / OWN_FOLDER_MARK).touch()
 
 
-def claim_output_folder(folder: Path) -> None:
-    """Accept a new folder, an empty one or one of ours, so that nobody's files are overwritten."""
-    if folder.exists() and not is_own_folder(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"--out {folder} is not empty, and edge-sfda did not make it. Choose a new folder.")
-    make_own_folder(folder)
-
-
 @contextmanager
 def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a draft path that becomes `path`, in one step, only if the block succeeds."""

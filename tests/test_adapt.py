@@ -1,6 +1,7 @@
 import json
 import shutil
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 from edge_sfda import adapt
 from edge_sfda.adaptation import gated
+from edge_sfda.adaptation.recipes import PAPER
 from edge_sfda.detectors.model import load_model
 from edge_sfda.errors import DivergedError
 from edge_sfda.files import sha256
@@ -147,17 +149,29 @@ def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, 
 
     monkeypatch.setattr(gated, "self_train", meanwhile)
     answer = cli("adapt", "--model", trained, "--images", "cam")
-    if camera == "deletes":
-        assert answer["verdict"] == "adapted" and "vanished" in answer["reasons"][-1]
-    else:  # the fog has lifted, and on these frames the source is best
-        assert_kept_source(answer, trained)
+    assert_kept_source(answer, trained)
+    assert ("vanished" if camera == "deletes" else "not clearly better") in answer["reasons"][-1]
 
 
-def test_divergence_falls_back_to_the_best_model_so_far(cli, trained, demo, monkeypatch):
+def test_divergence_keeps_the_source_however_good_its_new_norm_statistics_look(cli, trained, demo, monkeypatch):
     def diverge(*_):
         raise DivergedError("the loss is nan")
 
     monkeypatch.setattr(gated, "self_train", diverge)
     answer = cli("adapt", "--model", trained, "--images", demo / "camera")
-    assert answer["verdict"] == "adapted" and "norms re-estimated" in answer["reasons"][0]
+    assert_kept_source(answer, trained)
+    assert "norms re-estimated" in answer["findings"]["first_teacher"]
     assert "the loss is nan" in answer["reasons"][-1]
+
+
+def test_an_ungated_recipe_whose_rate_is_far_too_high_ships_nothing(trained, frames, tmp_path):
+    rash = replace(PAPER, graph=None, schedule=replace(PAPER.schedule, rate=100 * PAPER.schedule.rate))
+    with pytest.raises(DivergedError):
+        adapt(trained, frames, runs=tmp_path, recipe=rash, device="cpu")
+    assert not list(tmp_path.glob("0*"))
+
+
+def test_an_ungated_result_that_has_gone_blind_is_not_shipped(cli, trained, frames, tmp_path, monkeypatch):
+    blind = load_model(biased(trained, tmp_path, 1e4))
+    monkeypatch.setattr("edge_sfda.adaptation.ungated.self_train", lambda *_: (blind, gated.History()))
+    assert "sure of 0 of the" in cli("adapt", "--model", trained, "--images", frames, *QUICK, expect=2)["error"]

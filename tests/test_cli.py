@@ -2,6 +2,8 @@ import errno
 import shlex
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -77,3 +79,20 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_gpu_is_not(machine, monk
     with pytest.raises(MissingDependencyError, match="JetPack"):
         select_device("auto")
     assert select_device("cpu").type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("options", "passed"),
+    [
+        ([], (None, None)),
+        (["--images", "given"], (None, [Path("given")])),
+        (["--out", "out"], ("src.pth", [Path("cam")])),
+        (["--model", "src.pth", "--images", "given"], ("src.pth", [Path("given")])),
+    ],
+)
+def test_export_ignores_the_variables_meant_for_adapt_but_never_its_own_options(options, passed, cli, monkeypatch):
+    monkeypatch.setenv("EDGE_SFDA_MODEL", "src.pth")
+    monkeypatch.setenv("EDGE_SFDA_IMAGES", "cam")
+    monkeypatch.setattr("edge_sfda_export.export", export := mock.Mock(side_effect=MemoryError))
+    cli("export", *options, expect=4)
+    assert export.call_args.args[:2] == passed

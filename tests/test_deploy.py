@@ -40,6 +40,7 @@ def play(folder, outcomes):
             "skipped_files": {},
         }
         answers = {"adapt": adapted, "export": {}, "promote": {"changed": True, "current": str(run)}}
+        answers["promote"]["pinned"] = host == "junk"
         answers |= {outcome: {"error": "It broke."}} if outcome in answers else {}
         for name, answer in answers.items():
             (run.parent / f"{name}.json").write_text(json.dumps(answer))
@@ -64,7 +65,7 @@ def play(folder, outcomes):
 def test_the_table_is_worst_first_and_only_records_are_collected(tmp_path):
     assert play(tmp_path, {"good": "adapted", "junk": "kept-source", "broken": "export"})[1:] == [
         ["broken", "export failed", "0", "It broke."],
-        ["junk", "kept-source", "0", "0001", "{{ 7*7 }}"],
+        ["junk", "kept-source", "0", "0001 (pinned)", "{{ 7*7 }}"],
         ["good", "adapted", "+25%", "0", "0001", "{{ 7*7 }}"],
     ]
     collected = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("results/*/*/*")}

@@ -69,7 +69,7 @@ def test_the_timing_cache_is_reused_or_begun_again_and_the_workspace_fits_the_bu
     config.set_timing_cache.return_value = accepted
     config.get_timing_cache().serialize.return_value = b"new"
     cache.write_bytes(b"old")
-    assert build_engine(b"", trt, mock.Mock(left=lambda: 10**9), cache) == b"engine"
+    assert build_engine(b"", trt, mock.MagicMock(left=lambda: 10**9), cache) == b"engine"
     assert [call.args[0] for call in config.create_timing_cache.call_args_list] == loaded
     assert cache.read_bytes() == b"new" and config.set_memory_pool_limit.call_args.args[1] < 10**9
     with pytest.raises(DoesNotFitError, match="--memory-budget"):
@@ -81,3 +81,11 @@ def test_without_tensorrt_the_onnx_file_is_still_written(cli, model, frames, mon
     answer = cli("export", "--trt", "--model", model, "--images", frames, "--out", "out", expect=3)
     assert "pip install tensorrt" in answer["error"]
     assert json.loads(Path("out/model.onnx.json").read_text())["parity"]["status"] == "passed"
+
+
+def test_on_a_gpu_the_builders_own_memory_is_counted_while_it_builds():
+    trt, budget = mock.MagicMock(IProgressMonitor=object, ILogger=object), mock.MagicMock(left=lambda: 10**9)
+    trt.Builder().build_serialized_network.return_value, budget.device = b"engine", torch.device("cuda")
+    build_engine(bytes(10**6), trt, budget)
+    workspace = trt.Builder().create_builder_config().set_memory_pool_limit.call_args.args[1]
+    assert workspace + 2 * 10**6 < budget.counting.call_args.args[0] < 10**9

@@ -10,10 +10,11 @@ from PIL import Image
 from edge_sfda.data.frames import Frames
 from edge_sfda.detectors.model import load_model
 from edge_sfda.detectors.protocol import Economies
+from edge_sfda.device.cuda_provider import has_cuda_provider
 from edge_sfda.errors import MissingDependencyError
 from edge_sfda_export import export
 from edge_sfda_export.camera import Camera
-from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
+from edge_sfda_export.onnx_runner import OnnxRunner
 from edge_sfda_export.parity import TOLERANCES, Reference, check_parity
 from helpers import ARCHS, CPU, MOBILE, detections, save_random_model, scene, stock_network
 
@@ -143,3 +144,18 @@ def test_a_blind_model_exports_zero_rows(model):
     blind.weights["rpn.head.cls_logits.bias"].fill_(-1e3)
     *_, scores, _, count = blind.detector(CPU).static_graph((96, 160), Economies())(scene().permute(1, 2, 0)[None])
     assert count.tolist() == [0] and not scores.any()
+
+
+def test_a_triton_repository_follows_the_file_that_it_was_copied_from(cli, model, frames):
+    Image.open(frames / "0000.png").resize((200, 120)).save("larger.png")
+    cli("export", "--model", model, "--images", frames / "0000.png", "--out", "out", "--layout", "triton")
+    cli("export", "--model", model, "--images", "larger.png", "--out", "out")
+    assert Path("out/triton/detector/1/model.onnx").read_bytes() == Path("out/model.onnx").read_bytes()
+    assert "[1, 120, 200, 3]" in Path("out/triton/detector/config.pbtxt").read_text()
+
+
+@pytest.mark.parametrize("size", [(5, 7), (500, 700)])
+def test_a_reference_gives_back_its_frame_from_memory_or_from_a_file(size):
+    frame = torch.randint(256, (3, *size), dtype=torch.uint8)
+    reference = Reference(frame, detections())
+    assert reference.frame.zero_().shape == frame.shape and reference.frame.equal(frame)

@@ -34,7 +34,9 @@ class Regression:
 
 
 @pytest.mark.parametrize("pixels_per_pass", [25, 75, 1000])
-def test_steps_are_plain_clipped_sgd_however_a_batch_is_split(pixels_per_pass):
+@pytest.mark.parametrize("fused", [True, None])
+def test_steps_are_plain_clipped_sgd_however_a_batch_is_split(pixels_per_pass, fused, monkeypatch):
+    monkeypatch.setattr("edge_sfda.adaptation.schedule.FUSED", fused)
     objective = Regression(torch.randn(8, 3, 5, 5), 4)
     plain = copy.deepcopy(objective)
     history = fit(
@@ -60,3 +62,11 @@ def test_a_non_finite_loss_stops_before_it_reaches_the_weights():
     with pytest.raises(DivergedError, match="square loss is nan at step 2"):
         fit(objective, Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=0.01), bench())
     assert objective.network.weight.isfinite().all()
+
+
+def test_a_loss_that_explodes_but_stays_finite_stops_training_and_one_bad_batch_does_not():
+    images = 0.1 * torch.randn(12, 3, 5, 5)
+    with pytest.raises(DivergedError, match="the loss grew"):
+        fit(Regression(images, 1), Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=10), bench())
+    images[6] *= 1000
+    assert fit(Regression(images, 1), Schedule(epochs=1, batch_size=1, optimizer="sgd", rate=1e-3), bench()).steps == 12

@@ -18,11 +18,13 @@ from edge_sfda.adaptation import memory_plan
 from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
 from edge_sfda.adaptation.workload import Layout
+from edge_sfda.data.stills import to_picture
 from edge_sfda.detectors.model import load_model
 from edge_sfda.device import budget
 from edge_sfda.device.headroom import Pool, memory_pools
+from edge_sfda.device.memory import PeakMemory, resident_bytes
 from edge_sfda.errors import DoesNotFitError, InputError
-from helpers import CPU, RESNET, same_weights
+from helpers import CPU, RESNET, same_weights, scene
 
 GB = 10**9
 
@@ -148,7 +150,7 @@ def test_the_run_is_first_to_die_and_reports_what_it_wrote(model, frames, tmp_pa
         model,
         frames,
         runs=tmp_path,
-        recipe=replace(DEFAULT, gating=None),
+        recipe=replace(DEFAULT, gating=None, schedule=replace(DEFAULT.schedule, rate=1e-6)),  # or it goes blind
         epochs=1,
         checkpoint_every="1h",
         progress=watch,
@@ -168,3 +170,28 @@ def test_sigma_keeps_the_smallest_budget_that_a_refusal_names(fcos, frames, tmp_
     answer, peak = run_alone(*command, "--memory-budget", str(smallest))
     assert answer["ok"] and 0.8 * smallest < peak <= smallest, answer
     assert answer["memory_plan"]["compromises"] == ["1 of a batch's images at a time"]
+
+
+def test_the_contiguous_area_is_not_free_for_us(machine):
+    machine.write("proc/meminfo", "MemTotal: 8000000 kB\nMemAvailable: 3000000 kB\nCmaFree: 250000 kB")
+    assert memory_pools()[0].free == 2_750_000 * 1024
+
+
+def test_gpu_memory_that_nothing_reports_counts_against_the_budget():
+    allowed = budget.Budget(resident_bytes() + GB // 2, CPU, PeakMemory())
+    with allowed.counting(GB), pytest.raises(DoesNotFitError, match="over the budget"):
+        allowed.check()
+    allowed.check()
+
+
+def test_4k_frames_stay_inside_the_plan_of_adapt_and_the_estimate_of_export(model, tmp_path):
+    (tmp_path / "cam").mkdir()
+    for number in range(36):
+        to_picture(scene(number)).resize((3840, 2160), Image.Resampling.NEAREST).save(tmp_path / f"cam/{number}.jpg")
+    common = ["--runs", tmp_path / "runs", "--device", "cpu"]
+    answer, peak = run_alone("adapt", "--model", model, "--images", tmp_path / "cam", "--epochs", "1", *common)
+    assert answer["images_trained"] and peak <= answer["memory_plan"]["expected_bytes"]
+    command = ["export", "--images", tmp_path / "cam/0.jpg", *common, "--memory-budget"]
+    smallest = run_alone(*command, "100MB")[0]["smallest_budget_bytes"]
+    answer, peak = run_alone(*command, str(smallest))
+    assert answer["ok"] and 0.85 * smallest < peak <= smallest, answer

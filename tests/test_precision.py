@@ -14,9 +14,13 @@ from PIL import Image
 from torchvision.ops import roi_align
 
 from edge_sfda.detectors.model import load_model
+from edge_sfda.detectors.protocol import Economies
 from edge_sfda.ops.roi_align import axis_weights, smoothest_modes
 from edge_sfda_export import evaluate, export
+from edge_sfda_export.branching import with_branches
 from edge_sfda_export.half_precision import to_fp16
+from edge_sfda_export.onnx_graph import trace
+from edge_sfda_export.onnx_runner import OnnxRunner
 from edge_sfda_export.proposals import fit_proposals
 from edge_sfda_export.quantisation import to_int8
 from helpers import ARCHS, CPU, MOBILE, build_with_rtx, detections, scene
@@ -46,7 +50,15 @@ def test_onnx_runtime_really_runs_the_int8_layers_in_int8(int8, tmp_path):
     written, fused = (operators(onnx.load(path).graph) for path in (int8.files[0].path, tmp_path / "fused.onnx"))
     weights = written.count("DequantizeLinear") - written.count("QuantizeLinear")
     assert fused.count("QLinearConv") + fused.count("QGemm") == weights > 0
-    assert written.count("If") == 4
+
+
+def test_groups_of_empty_proposals_are_skipped_by_branches_that_change_no_result(model):
+    graph = trace(load_model(model), (96, 160), Economies(smooth_pooling=True, skip_empty=True))
+    branched = with_branches(graph.proto, graph.flags)
+    assert [node.op_type for node in branched.graph.node].count("If") == 4
+    plain, skipping = (OnnxRunner(each.SerializeToString(), CPU).infer(scene()) for each in (graph.proto, branched))
+    assert len(plain) > 3
+    torch.testing.assert_close(vars(skipping), vars(plain))
 
 
 def test_the_triton_repository_describes_the_file_that_it_holds(int8):

@@ -4,6 +4,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+import torch
+
 from edge_sfda import adapt
 from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
@@ -27,11 +30,11 @@ def until_done(**settings):
 
 def test_a_gated_run_ends_the_same_wherever_it_is_stopped(starve, trained, demo, tmp_path):
     shutil.copytree(demo / "camera", tmp_path / "cam", ignore=shutil.ignore_patterns("*[13579].png"))
-    recipe = replace(DEFAULT, batches_ahead=2, gating=replace(DEFAULT.gating, norm_depths=(4,)))
+    recipe = replace(DEFAULT, batches_ahead=2, gating=replace(DEFAULT.gating, teacher_norm_depths=(4,)))
     settings = {"model": trained, "images": tmp_path / "cam", "recipe": recipe, "epochs": 2}
     whole = adapt(**settings, runs=tmp_path / "whole", device="cpu")
     # In the gate's first round, between two views of the labeller, within a group, in the second epoch, at the end.
-    due = [("Judging starting points", 8, 1), ("Training", 2, 2), ("Training", 1, 1), ("Training", 3, 1)]
+    due = [("Judging first teachers", 8, 1), ("Training", 2, 2), ("Training", 1, 1), ("Training", 3, 1)]
     due.append(("Judging the self-trained model", 8, 1))
 
     def progress(stage, done, _total):
@@ -58,19 +61,56 @@ def test_a_run_with_its_teacher_on_disk_ends_the_same(starve, model, frames, tmp
     assert same_weights(load_model(broken.model).weights, load_model(whole.model).weights)
 
 
-def test_the_command_exits_75_and_resumes_only_the_same_work(cli, starve, model, frames):
+def test_the_command_exits_75_and_resumes_the_frames_that_it_began_with(cli, starve, model, frames):
     shutil.copytree(frames, "cam")
     command = ("adapt", "--model", model, "--images", "cam", *QUICK)
     starve(10)
     assert "--resume" in cli(*command, expect=75)["error"]
     assert not Path("runs/latest").exists()
-    assert "seed" in cli(*command, "--resume", "--seed", "1", expect=2)["error"]
-    assert "model_description" in cli(*command, "--resume", "--min-size", "64", expect=2)["error"]
     cli(*command, "--resume", "--memory-budget", "10MB", expect=4)
 
     shutil.copy("cam/0000.png", "cam/later.png")
     answer = cli(*command, "--resume")
     assert (answer["run"], answer["resumed_from_step"], answer["images_trained"]) == ("runs/0001", 2, 6)
+
+
+def new_model():
+    model = load_model("src.pth")
+    model.weights["rpn.head.cls_logits.bias"] += 0.01
+    model.save(Path("src.pth"))
+    return ()
+
+
+def later_format():
+    torch.save(torch.load("runs/0001/checkpoint.pt") | {"format": {"version": 2}}, "runs/0001/checkpoint.pt")
+    return ()
+
+
+CHANGES = {
+    "the model file": new_model,
+    "recipe": lambda: ("--recipe", "default"),
+    "model_description": lambda: ("--min-size", "64"),
+    "format version 2": later_format,
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_adapt_starts_afresh_and_says_why(cause, cli, starve, model, frames):
+    load_model(model).save(Path("src.pth"))
+    command = ("adapt", "--model", "src.pth", "--images", frames, *QUICK, "--resume")
+    starve(1)
+    cli(*command, expect=75)
+    answer = cli(*command, *CHANGES[cause]())
+    assert (answer["run"], answer["resumed_from_step"]) == ("runs/0002", 0) and not Path("runs/0001").exists()
+    assert cause in answer["reasons"][-1] and cause in answer["stderr"]
+
+
+def test_train_does_not_drop_a_checkpoint_of_a_later_format(cli, starve, model, frames):
+    command = ("train", "--images", frames, "--labels", frames.with_suffix(".json"), "--model", model, "--resume")
+    starve(1)
+    cli(*command, expect=75)
+    later_format()
+    assert "format version 2" in cli(*command, expect=2)["error"] and Path("runs/0001/checkpoint.pt").exists()
 
 
 def test_a_fresh_run_supersedes_one_whose_checkpoint_is_damaged(cli, starve, model, frames):

@@ -1,11 +1,17 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from edge_sfda import train
+from edge_sfda.adaptation.loop import History
 from edge_sfda.detectors.model import load_model
+from edge_sfda.errors import DivergedError
+from edge_sfda.training.recipes import FINE_TUNING
+from edge_sfda.training.supervised import Supervised
 from helpers import CLASSES, MOBILE, same_weights, stock_network
 
 
@@ -109,3 +115,19 @@ def test_a_frame_that_goes_bad_costs_no_saved_progress(cli, starve, model, frame
     assert "0003.png" in cli(*command, "--resume", expect=2)["error"]
     shutil.copy(frames / "0003.png", "cam")
     assert cli(*command, "--resume")["resumed_from_step"] == 1
+
+
+def test_a_rate_a_hundred_times_too_high_saves_no_model(trained, frames, tmp_path):
+    rash = replace(FINE_TUNING, schedule=replace(FINE_TUNING.schedule, rate=100 * FINE_TUNING.schedule.rate))
+    with pytest.raises(DivergedError):
+        train(frames, frames.with_suffix(".json"), model=trained, recipe=rash, epochs=4, runs=tmp_path, device="cpu")
+    assert not list(tmp_path.glob("0*"))
+
+
+def test_training_that_blinds_a_useful_model_saves_none_even_if_its_loss_is_calm(cli, labelled, trained, monkeypatch):
+    def blind(self):
+        self.detector.classifier.bias.data[0] += 1e3
+        return History()
+
+    monkeypatch.setattr(Supervised, "train", blind)
+    assert "to 0 on 6 of its own training frames" in cli(*labelled, "--model", trained, expect=2)["error"]

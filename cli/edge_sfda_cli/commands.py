@@ -1,6 +1,5 @@
 """The commands. Each is one call of a public function, imported late so that --help stays quick."""
 
-import os
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -88,6 +87,7 @@ def adapt(
 
 @app.command()
 def export(
+    context: typer.Context,
     trt: Annotated[bool, Option("--trt", help="Also build a TensorRT engine.")] = False,
     precision: Annotated[
         str | None, Option(metavar="fp32|fp16|int8", help="Default: fp32, and fp16 for an engine where that passes.")
@@ -112,8 +112,9 @@ def export(
     """Export the latest run, or --model, to ONNX and TensorRT."""
     import edge_sfda_export
 
-    if out is None and model and model == os.environ.get(o.variable_of("--model")):
-        model = images = None  # one environment serves adapt and export, and these were meant for adapt
+    # One environment serves adapt and export, and its model and frames were meant for adapt.
+    if out is None and o.is_from_variable(context, "model"):
+        model, images = None, None if o.is_from_variable(context, "images") else images
     options = o.model_options(arch, classes, min_size, max_size, pixel_range)
     with terminal() as progress:
         done = edge_sfda_export.export(
@@ -274,24 +275,35 @@ def train(
 
 @app.command()
 def promote(
-    force: Annotated[bool, Option("--force", help="Promote whatever the gate and the parity checks said.")] = False,
+    run: Annotated[str | None, Argument(help="A run to serve and pin, such as 0003. Default: the latest.")] = None,
+    unpin: Annotated[bool, Option("--unpin", help="Let go of the pin, and consider the latest run again.")] = False,
+    force: Annotated[bool, Option("--force", help="Promote a run that is worse or unchecked, if it is whole.")] = False,
     keep: Annotated[int, Option(min=1, help="Remove old runs beyond this many.")] = KEPT_RUNS,
+    memory_budget: o.MemoryBudget = None,
     runs: o.Runs = o.DEFAULT_RUNS,
     device: o.Device = "auto",
     json: o.Json = False,
 ) -> Report:
-    """Point the `current` link at the latest run, if it has earned that."""
+    """Point the `current` link at the latest run if it has earned that, or pin a chosen one."""
     import edge_sfda_export
 
     with terminal() as progress:
-        return summaries.of_switch(
-            edge_sfda_export.promote(runs, force=force, keep=keep, device=device, progress=progress)
+        switch = edge_sfda_export.promote(
+            runs,
+            run=run,
+            unpin=unpin,
+            force=force,
+            keep=keep,
+            memory_budget=memory_budget,
+            device=device,
+            progress=progress,
         )
+    return summaries.of_switch(switch)
 
 
 @app.command()
 def rollback(runs: o.Runs = o.DEFAULT_RUNS, json: o.Json = False) -> Report:
-    """Point the `current` link back at the run before."""
+    """Point the `current` link back at the run before, and pin it."""
     return summaries.of_switch(edge_sfda.rollback(runs))
 
 

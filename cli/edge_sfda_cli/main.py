@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError, TryLaterError
+from edge_sfda.errors import DoesNotFitError, EdgeSfdaError, InputError, MissingDependencyError, TryLaterError
 from edge_sfda_cli.commands import app
 from edge_sfda_cli.options import variable_of
 from edge_sfda_cli.summaries import Report
@@ -87,5 +87,9 @@ def _explain(cause: BaseException) -> EdgeSfdaError:
         return DoesNotFitError(f"The disk is full ({cause}). Free some space; --resume keeps what was saved.")
     if isinstance(cause, OSError) and cause.filename:
         return InputError(f"{cause.filename}: {cause.strerror}.")
+    from edge_sfda.device.doctor import broken_install
+
+    if fault := broken_install():
+        return MissingDependencyError(f"{fault.name} does not work here: {fault.found.rstrip('.')}. {fault.fix}")
     traceback.print_exception(cause)
     return EdgeSfdaError(f"This is a bug in edge-sfda: {cause!r}")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from edge_sfda.errors import InputError
 
@@ -48,6 +48,11 @@ DEFAULT_RUNS = Path("runs")
 
 def variable_of(option: str) -> str:
     return "EDGE_SFDA_" + option.removeprefix("--").replace("-", "_").upper()
+
+
+def is_from_variable(context: Context, parameter: str) -> bool:
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "ENVIRONMENT"
 
 
 def model_options(

@@ -65,6 +65,7 @@ def of_latencies(rows: list[Latency]) -> Report:
         "Model": [row.model for row in rows],
         "Runs on": [row.provider for row in rows],
         "Frame": [f"{row.frame_width}×{row.frame_height}" for row in rows],
+        "Threads": [str(row.threads) for row in rows],
         "Median ms": [f"{row.median_ms:.1f}" for row in rows],
         "p95": [f"{row.p95_ms:.1f}" for row in rows],
         "p99": [f"{row.p99_ms:.1f}" for row in rows],
@@ -101,6 +102,8 @@ def of_switch(switch: Switch) -> Report:
     lines = [switch.reason]
     if switch.changed and switch.previous:
         lines.append(f"`{_command('rollback', switch.current.parent)}` would go back to {switch.previous}.")
+    if switch.pinned:
+        lines.append(f"`{_command('promote', switch.current.parent)} --unpin` lets newer runs in again.")
     if switch.pruned:
         lines.append(f"Removed old runs: {', '.join(run.name for run in switch.pruned)}.")
     return Report(asdict(switch), "\n".join(lines))
@@ -132,7 +135,7 @@ def _command(name: str, runs: Path) -> str:
 
 
 def _skipped(files: dict[str, str]) -> list[str]:
-    return [f"Unreadable files skipped: {len(files)}, such as {next(iter(files))}."] if files else []
+    return [f"Files skipped or left out: {len(files)}, such as {next(iter(files))}."] if files else []
 
 
 def _table(rows: list[list[str]], text_columns: int) -> str:

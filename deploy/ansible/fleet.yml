@@ -28,7 +28,7 @@
               rank: "{{ 3 + (gain | float) if answers.adapt.verdict == 'adapted' else 2 }}"
               result: "{{ answers.adapt.verdict }}"
               evidence: "{{ '%+.0f%%' | format(100 * (gain | float)) if answers.adapt.verdict == 'adapted' else '' }}"
-              current: "{{ answers.promote.current | basename }}"
+              current: "{{ answers.promote.current | basename }}{{ ' (pinned)' if answers.promote.pinned | default(false) else '' }}"
               note: "{{ answers.adapt.reasons[0] if answers.promote.changed else answers.promote.reason }}"
 
       rescue:

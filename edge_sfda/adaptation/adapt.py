@@ -1,12 +1,14 @@
 """The main job: adapt a detector to unlabelled frames."""
 
+import logging
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from edge_sfda.adaptation.bench_setup import open_bench
 from edge_sfda.adaptation.deadline import Deadline, OutOfTimeError
 from edge_sfda.adaptation.gated import adapt_gated
+from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, split_in_time
 from edge_sfda.adaptation.job import Job, Run, open_job
 from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.memory_plan import choose_plan
@@ -15,8 +17,10 @@ from edge_sfda.adaptation.recipes import Recipe, find_recipe
 from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
 from edge_sfda.adaptation.ungated import adapt_ungated
 from edge_sfda.adaptation.workbench import Workbench
+from edge_sfda.adaptation.workload import META
 from edge_sfda.data import selection
 from edge_sfda.data.frames import Frames, Sources
+from edge_sfda.data.size_change import since_size_change
 from edge_sfda.detectors.model import Model, load_model
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, read_description
 from edge_sfda.device.allocator import host_allocator
@@ -25,8 +29,12 @@ from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
 from edge_sfda.device.sensors import HOTTEST
 from edge_sfda.durations import parse_duration
+from edge_sfda.errors import CannotResumeError
 from edge_sfda.progress import Progress, silent
-from edge_sfda.runs.workspace import MODEL_FILE, Workspace
+from edge_sfda.runs.sample import keep_held_out
+from edge_sfda.runs.workspace import HELD_OUT_FOLDER, MODEL_FILE, Workspace
+
+log = logging.getLogger(__name__)
 
 SECONDS_PER_CANDIDATE, FEWEST_CANDIDATES = 0.2, 300  # of a time budget; decoding one takes about a tenth of that
 FRAMES_PER_CHECK = 16
@@ -58,30 +66,37 @@ def adapt(
     deadline = Deadline(math.inf if time_budget is None else parse_duration(time_budget, "--time-budget"))
     chosen, pacing = find_recipe(recipe, epochs), Pacing(duty_cycle, max_temperature)
     asked, save_every = parse_budget(memory_budget), parse_interval(checkpoint_every)
-    frames = Frames(images)
     hardware = select_device(device)
     settings = {"recipe": recipe if isinstance(recipe, str) else "custom", **asdict(chosen)}
 
-    with (
-        first_to_die(),
-        open_job("adapt", settings, frames, {"model": model}, Path(runs), hardware, seed, resume) as job,
-    ):
-        budget = Budget(asked, hardware, job.peak)
-        with host_allocator(release="all"):
-            source = _for_this_camera(load_model(model, options), job)
-            if not job.earlier:
-                affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
-                frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
-            workload = AdaptingWorkload(source, frames.paths, chosen, hardware)
-            plan = choose_plan(workload, budget, job.memory_plan)
-            chosen = workload.variants[plan.compromises]
-            source = source.arranged(hardware, chosen.compact)
+    def attempt(resume: bool, remarks: list[str]) -> Run:
+        frames = Frames(images)
+        with open_job("adapt", settings, frames, {"model": model}, Path(runs), hardware, seed, resume) as job:
+            budget = Budget(asked, hardware, job.peak)
+            with host_allocator(release="all"):
+                source = _for_this_camera(load_model(model, options), job)
+                if not job.earlier:
+                    job.resized_frames = since_size_change(frames.paths)
+                    affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
+                    frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
+                workload = AdaptingWorkload(source, frames.paths, chosen, hardware)
+                plan = choose_plan(workload, budget, job.memory_plan)
+                fitting = workload.variants[plan.compromises]
+                source = source.arranged(hardware, fitting.compact)
 
-        supervisor = Supervisor(budget, deadline, pacing, job.save, save_every)
-        with open_bench(job, plan, workload, supervisor, progress) as bench:
-            outcome = _run(source, chosen, job, bench)
-        with host_allocator(release="all"):
-            return job.finish(outcome, pacing.paused_seconds)
+            supervisor = Supervisor(budget, deadline, pacing, job.save, save_every)
+            with open_bench(job, plan, workload, supervisor, progress) as bench:
+                outcome = _run(source, fitting, job, bench)
+            with host_allocator(release="all"):
+                return job.finish(replace(outcome, reasons=outcome.reasons + remarks), pacing.paused_seconds)
+
+    with first_to_die():
+        try:
+            return attempt(resume, [])
+        except CannotResumeError as error:  # a timer always passes --resume, and must never be stuck on it
+            remark = f"Started afresh, because the stopped run {error.run} cannot be resumed: {error.cause}."
+        log.warning("%s", remark)
+        return attempt(False, [remark])
 
 
 def _for_this_camera(source: Model, job: Job) -> Model:
@@ -106,6 +121,8 @@ def _run(source: Model, recipe: Recipe, job: Job, bench: Workbench) -> Outcome:
         if not job.earlier and (recipe.gating or len(frames.paths) > recipe.most_frames):
             frames.use(selection.varied_frames(frames, recipe.most_frames, examined))
         job.begin()
+        if recipe.gating and not job.earlier and len(held_out := split_in_time(frames.paths)[1]) >= FEWEST_HELD_OUT:
+            keep_held_out(frames, held_out, source.detector(META).input_size, job.folder / HELD_OUT_FOLDER)
         job.save()
         if recipe.gating:
             return adapt_gated(source, frames, recipe, recipe.gating, bench)

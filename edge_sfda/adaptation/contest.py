@@ -4,24 +4,21 @@ import hashlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from edge_sfda.adaptation import gate
 from edge_sfda.adaptation.deadline import OutOfTimeError
-from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, MOST_HELD_OUT
+from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT
 from edge_sfda.adaptation.loop import History
 from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.batching import PIXELS_PER_PASS, Passes, batched
+from edge_sfda.data.batching import batched
 from edge_sfda.data.frames import Frames
-from edge_sfda.data.selection import varied_frames
 from edge_sfda.detectors.checkpoint import first_non_finite
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.protocol import Detector
 from edge_sfda.errors import InputError
 from edge_sfda.methods.views import look, stored_images
-from edge_sfda.progress import Progress
 from edge_sfda.runs.comparison import Compared
 from edge_sfda.runs.record import Verdict
 from edge_sfda.structures import Detections, Size, size_of
@@ -34,6 +31,7 @@ class _Entry:
     name: str
     model: Model
     self_trained: bool = False
+    only_teaches: bool = False
     sightings: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
     judgement: gate.Judgement = field(default_factory=lambda: gate.Judgement.refusal("there was no time to judge it"))
 
@@ -53,8 +51,11 @@ class Contest:
 
     @property
     def winner(self) -> _Entry | None:
-        accepted = [entry for entry in self.entries if not entry.judgement.objections]
-        return max(accepted, key=lambda entry: entry.judgement.gain, default=None)
+        return self._best(only_teaches=False)
+
+    @property
+    def best_teacher(self) -> Model:
+        return (self._best(only_teaches=True) or self.source).model
 
     @property
     def best(self) -> Model:
@@ -62,10 +63,12 @@ class Contest:
 
     @property
     def anything_found(self) -> bool:
-        return self.winner is not None or gate.boxes_per_frame(self.baseline) > 0
+        return self._best(only_teaches=True) is not None or gate.boxes_per_frame(self.baseline) > 0
 
-    def enter(self, candidates: dict[str, Model], subject: str, self_trained: bool = False) -> None:
-        self.entries += [_Entry(name, model, self_trained) for name, model in candidates.items()]
+    def enter(
+        self, candidates: dict[str, Model], subject: str, self_trained: bool = False, only_teaches: bool = False
+    ) -> None:
+        self.entries += [_Entry(name, model, self_trained, only_teaches) for name, model in candidates.items()]
         sound = []
         for entry in self.entries:
             if key := first_non_finite(entry.model.weights):
@@ -81,8 +84,11 @@ class Contest:
             return
         self._judged, self.baseline = seen, [self.source.sightings[frame] for frame in seen]
         for entry in sound:
-            survey = [entry.sightings[frame] for frame in seen]
-            entry.judgement = gate.judge(survey, self.baseline, entry.model.spec.classes, entry.self_trained)
+            classes = entry.model.spec.classes
+            entry.judgement = gate.judge(self.survey_of(entry), self.baseline, classes, entry.self_trained)
+
+    def survey_of(self, entry: _Entry) -> gate.Survey:
+        return [entry.sightings[frame] for frame in self._judged]
 
     def outcome(self, history: History, remarks: list[str]) -> Outcome:
         count = len(self.baseline)
@@ -96,18 +102,28 @@ class Contest:
             ]
         else:
             reasons = [f"Kept the source model: nothing was clearly better on {count} held-out frames."]
-        # The last entry is the one that a reader waited for; the others are in the findings.
-        for entry in self.entries[-1:] if self.winner else self.entries:
-            if entry.judgement.objections:
+        for entry in self.entries:  # teachers are only in the findings
+            if entry.judgement.objections and not entry.only_teaches:
                 reasons.append(f"Refused {entry.name}: {'; '.join(entry.judgement.objections)}.")
-        candidates = [{"name": entry.name, **asdict(entry.judgement)} for entry in self.entries]
-        findings = {"held_out_frames": count, "candidates": candidates, "chosen": self.winner and self.winner.name}
+        teacher = self._best(only_teaches=True)
+        findings = {
+            "held_out_frames": count,
+            "candidates": [{"name": entry.name, **asdict(entry.judgement)} for entry in self.entries],
+            "chosen": self.winner and self.winner.name,
+            "first_teacher": teacher and teacher.name,
+        }
         comparison = [
             Compared(*place, self.source.sightings[frame][0], self.winner.sightings[frame][0] if self.winner else None)
             for frame, place in self._judged.items()
         ]
         verdict: Verdict = "adapted" if self.winner else "kept-source"
         return Outcome(self.best, verdict, reasons + remarks, history, findings, comparison)
+
+    def _best(self, only_teaches: bool) -> _Entry | None:
+        accepted = [
+            each for each in self.entries if each.only_teaches == only_teaches and not each.judgement.objections
+        ]
+        return max(accepted, key=lambda entry: entry.judgement.gain, default=None)
 
     def _survey(self, entries: list[_Entry], subject: str) -> dict[bytes, tuple[Path, Size]]:
         """Show each model the frames that it has not seen. Returns the frames as they are now, by their hashes."""
@@ -132,16 +148,3 @@ class Contest:
         new = {frame: image for frame, image in images.items() if frame not in entry.sightings}
         views = [[found for found, _ in look(detector, new.values(), view, self.bench.passes)] for view in gate.VIEWS]
         entry.sightings |= zip(new, zip(*views, strict=True), strict=True)
-
-
-def objections_to(
-    challenger: Model, holder: Model, frames: Frames, device: torch.device, progress: Progress
-) -> list[str]:
-    """Why the gate would not put one finished model in another's place. Both must take the same input."""
-    distinct = varied_frames(frames, MOST_HELD_OUT)
-    if len(distinct) < FEWEST_HELD_OUT:
-        return [f"only {len(distinct)} of them differ from one another"]
-    bench = Workbench(device, Passes(PIXELS_PER_PASS[device.type]), progress=progress)
-    contest = Contest(holder.arranged(device), frames, distinct, bench)
-    contest.enter({"the challenger": challenger.arranged(device)}, "both models")
-    return contest.entries[0].judgement.objections

@@ -27,6 +27,7 @@ LEAST_STABILITY = 0.4
 AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
 # Self-training teaches agreement between views, so it raises the evidence even where it gains nothing.
 SELF_TRAINING_HANDICAP = 0.11
+CLEAR_LOSS = 0.04  # of evidence, against the model in service
 RESAMPLES, LEAST_CERTAINTY = 200, 0.9
 
 Survey = list[tuple[Detections, ...]]
@@ -54,8 +55,10 @@ def judge(candidate: Survey, source: Survey, classes: tuple[str, ...], self_trai
     new, old = new_by_view.mean(1), old_by_view.mean(1)
     gain = float(_evidence(new.sum(0)) / _evidence(old.sum(0))) - 1
     stability, old_stability = _stability(new), _stability(old)
-    caution = max(1.0, AMPLE_FRAMES / len(source)) ** 0.5
-    objections = _collapse(candidate, source, classes)
+    caution = _caution(source)
+    objections = _collapse(candidate, source, classes, "the source")
+    if _confirmed_count(candidate) < FEWEST_OBJECTS:
+        objections.append("it finds too few objects to be judged")
     unsteady = "its boxes are unsteady when a frame is"
     zoomed, old_zoomed = _stability(new_by_view[:, -1]), _stability(old_by_view[:, -1])
     if stability < (needed := max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability)):
@@ -69,34 +72,53 @@ def judge(candidate: Survey, source: Survey, classes: tuple[str, ...], self_trai
     return Judgement(gain, objections, stability, boxes_per_frame(candidate))
 
 
+def shortfalls(model: Survey, rival: Survey, classes: tuple[str, ...]) -> list[str]:
+    """The ways in which a model is clearly worse than a rival. Frames in which the rival sees nothing show none."""
+    if _confirmed_count(rival) < FEWEST_OBJECTS:
+        return []
+    found = _collapse(model, rival, classes, "the other")
+    own, other = _agreement(model).mean(1), _agreement(rival).mean(1)
+    gain = float(_evidence(own.sum(0)) / _evidence(other.sum(0))) - 1
+    if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:
+        found.insert(0, f"its evidence of real objects is {-gain:.0%} lower")
+    return found
+
+
 def boxes_per_frame(survey: Survey) -> float:
     return float(_confident_counts(survey).mean())
 
 
-def _collapse(candidate: Survey, source: Survey, classes: tuple[str, ...]) -> list[str]:
+def still_found(earlier: Detections, now: Detections) -> Tensor:
+    """For each earlier detection, whether one of its class and place remains."""
+    return _support(earlier, now, _overlaps) > STILL_FOUND
+
+
+def _caution(survey: Survey) -> float:
+    return max(1.0, AMPLE_FRAMES / len(survey)) ** 0.5
+
+
+def _confirmed_count(survey: Survey) -> int:
+    return sum(len(_confirmed(views)) for views in survey)
+
+
+def _collapse(candidate: Survey, source: Survey, classes: tuple[str, ...], rival: str) -> list[str]:
     """The ways in which a ruined model can look steady."""
     objections = []
     new, old = _confident_counts(candidate), _confident_counts(source)
     if new.mean() > max(FLOOD_PER_FRAME, 2 * float(old.mean())):
         objections.append(f"it floods frames with boxes ({new.mean():.0f} each)")
     if (old > 0).sum() >= FEWEST_OBJECTS and (new > 0).sum() < KEPT_BUSY_FRAMES * (old > 0).sum():
-        objections.append(
-            f"it finds something in {int((new > 0).sum())} frames, and the source in {int((old > 0).sum())}"
-        )
-    if sum(len(_confirmed(views)) for views in candidate) < FEWEST_OBJECTS:
-        objections.append("it finds too few objects to be judged")
+        objections.append(f"it finds something in {int((new > 0).sum())} frames, and {rival} in {int((old > 0).sum())}")
 
     certain = [_confirmed(views) for views in source]
     labels = torch.cat([found.labels for found in certain])
-    kept = (
-        torch.cat([_support(old, new[0], _overlaps) for old, new in zip(certain, candidate, strict=True)]) > STILL_FOUND
-    )
+    kept = torch.cat([still_found(old, new[0]) for old, new in zip(certain, candidate, strict=True)])
     groups = [("objects", kept, KEPT_OVERALL)] if len(kept) >= 2 * FEWEST_OBJECTS else []
     groups += [(f"{classes[label]} boxes", kept[labels == label], KEPT_PER_CLASS) for label in labels.unique().tolist()]
     for name, found_again, least in groups:
         if len(found_again) >= FEWEST_OBJECTS and found_again.float().mean() < least:
             objections.append(
-                f"it loses {int((~found_again).sum())} of the {len(found_again)} {name} that the source is sure of"
+                f"it loses {int((~found_again).sum())} of the {len(found_again)} {name} that {rival} is sure of"
             )
     return objections
 

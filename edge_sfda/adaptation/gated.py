@@ -1,4 +1,8 @@
-"""Adaptation under the gate: choose a start, self-train from it, and ship the best model that passes."""
+"""Adaptation under the gate: choose a first teacher, self-train the source, and ship the result if it passes.
+
+New norm statistics can make a much better teacher for these frames, and a blind model for any others. So they only
+teach, and every model that ships has the source's.
+"""
 
 import time
 from dataclasses import replace
@@ -22,7 +26,7 @@ from edge_sfda.methods.norm_statistics import NORM_PIXELS, reestimate_norms
 from edge_sfda.methods.views import input_images
 
 NORM_FRAMES = 32
-STARTS_SHARE = 0.3  # of a time budget, for trying other starting points
+TEACHERS_SHARE = 0.3  # of a time budget, for trying other first teachers
 # In units of the time that judging a model has taken. A trained one proposes more regions, so it is slower.
 LAST_ROUND, LEAST_TRAINING = 1.5, 1.0
 
@@ -37,9 +41,10 @@ def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, b
         started = time.monotonic()
         contest.enter({}, "the source model")
         judging, started = time.monotonic() - started, time.monotonic()
-        depths = gating.norm_depths[: deadline.affords(judging / STARTS_SHARE, len(gating.norm_depths))]
-        if depths:
-            contest.enter(_with_new_norms(source, frames, training, depths, bench), "starting points")
+        depths = gating.teacher_norm_depths
+        if depths := depths[: deadline.affords(judging / TEACHERS_SHARE, len(depths))]:
+            teachers = _with_new_norms(source, frames, training, depths, bench)
+            contest.enter(teachers, "first teachers", only_teaches=True)
             judging = max(judging, (time.monotonic() - started) / len(depths))
         if not contest.anything_found:
             reason = f"The model finds nothing in the {len(held_out)} held-out frames, so it has nothing to learn from."
@@ -47,15 +52,17 @@ def adapt_gated(source: Model, frames: Frames, recipe: Recipe, gating: Gating, b
         if deadline.left() < (LAST_ROUND + LEAST_TRAINING) * judging:
             return contest.outcome(history, ["The time budget left no time for self-training."])
 
-        # A resumed run goes on from the start that it chose then, even if today's frames favour another.
-        norms = {key: value.clone() for key, value in _statistics(contest.best.weights).items()}
-        bench.checkpoint.keep_tensors("start", list(norms.values()))
-        start = source.changed(norms)
+        # A resumed run goes on with the teacher that it chose then, even if today's frames favour another.
+        norms = {key: value.clone() for key, value in _statistics(contest.best_teacher.weights).items()}
+        bench.checkpoint.keep_tensors("first_teacher", list(norms.values()))
+        unchanged = all(value.equal(source.weights[key]) for key, value in norms.items())
         release_unused()
         with deadline.keeping(LAST_ROUND * judging):
-            teacher, history = self_train(start, frames, training, recipe, bench)
+            teacher, history = self_train(
+                source, frames, training, recipe, bench, None if unchanged else source.changed(norms)
+            )
         name = "the self-trained model"
-        contest.enter({name: teacher.moved_toward(start, gating.pull_back)}, name, self_trained=True)
+        contest.enter({name: teacher.moved_toward(source, gating.pull_back)}, name, self_trained=True)
     except DivergedError as error:
         return contest.outcome(history, [f"Self-training was abandoned. {error}"])
     except OutOfTimeError:
@@ -73,7 +80,7 @@ def _with_new_norms(
     for depth in depths:
         detector = source.detector(bench.device)
         reestimate_norms(detector, passes(map(to_float, images), lambda image: image), depth)
-        name = f"the model with {'all its' if depth is None else f'its first {depth}'} norms re-estimated"
+        name = f"a teacher with {'all its' if depth is None else f'its first {depth}'} norms re-estimated"
         models[name] = source.changed(_statistics(detector.weights()))
     return models
 

@@ -14,7 +14,7 @@ from edge_sfda.data.frames import Frames, file_of
 from edge_sfda.detectors.model import PUBLISHED_PREFIX
 from edge_sfda.device.crew import ALONE, Crew
 from edge_sfda.device.memory import PeakMemory
-from edge_sfda.errors import InputError
+from edge_sfda.errors import CannotResumeError, InputError
 from edge_sfda.files import sha256, write_json
 from edge_sfda.runs.checkpoint import Checkpoint
 from edge_sfda.runs.comparison import describe
@@ -25,6 +25,14 @@ from edge_sfda.runs.workspace import MODEL_FILE, RECORD_FILE, REPORT_FILE, SAMPL
 from edge_sfda.structures import State
 
 log = logging.getLogger(__name__)
+
+FACT_NAMES = {
+    "model_sha256": "the model file",
+    "labels_sha256": "the label file",
+    "backbone_sha256": "the backbone file",
+    "gating": "the recipe's gating",
+    "schedule": "the recipe's schedule",
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Job:
         self.frames_found: int = self.earlier.get("frames_found", len(frames.paths))
         self.resumed_from_step = self._steps_saved()
         self.facts: State = {}
+        self.resized_frames: list[Path] = []  # since the camera's resolution changed; the sample shows only these
+        self.absolute_paths = {"camera": [str(source.absolute()) for source in frames.sources]}
         self.dead_end = InputError  # a failure that resuming would only meet again
         # A file is known by its hash, so it may move.
         self.require_same(settings | {key: value for key, value in inputs.items() if f"{key}_sha256" not in inputs})
@@ -76,15 +86,14 @@ class Job:
         """Note what defines the work. A resumed run is refused if it began with anything else."""
         self.facts |= facts
         if self.earlier and (changed := [key for key in facts if self.earlier["facts"].get(key) != facts[key]]):
-            raise InputError(
-                f"Cannot resume {self.folder}: these differ from when it began: {', '.join(changed)}. "
-                "Give what it had then, or run without --resume to start again."
-            )
+            named = (FACT_NAMES.get(key, key) for key in changed)
+            raise CannotResumeError(self.folder, f"these differ from when it began: {', '.join(named)}")
 
     def begin(self) -> None:
         """Call once the job is known to fit and its frames are chosen."""
         if not (self.earlier or self.begun):
-            self.crew.by_leader(lambda: keep_sample(self.frames, self.folder / SAMPLE_FOLDER))
+            paths = self.resized_frames or self.frames.paths
+            self.crew.by_leader(lambda: keep_sample(self.frames, paths, self.folder / SAMPLE_FOLDER))
         self.begun = self.crew.leads
 
     def count_written(self, size: int) -> None:
@@ -124,7 +133,7 @@ class Job:
             frames_used=sum(frames.name(path) not in frames.skipped for path in frames.paths),
             images_trained=outcome.history.images_trained,
             resumed_from_step=self.resumed_from_step,
-            skipped_files=frames.skipped,
+            skipped_files=frames.skipped_files,
             seconds=self._seconds(),
             paused_seconds=paused_seconds,
             peak_memory_bytes=self.peak.bytes,
@@ -133,6 +142,7 @@ class Job:
             bytes_written=on_disk + self.bytes_replaced,
             settings=self.settings,
             inputs=self.inputs | {"frame_names_sha256": frames.listing_hash()},
+            absolute_paths=self.absolute_paths,
             versions=versions(),
             epoch_losses=outcome.history.epoch_losses,
             findings=outcome.findings,
@@ -177,6 +187,8 @@ def open_job(
         job = Job(
             command, {**settings, "device": device.type, "seed": seed}, frames, inputs, folder, device, peak, crew
         )
+        if "model_sha256" in inputs:
+            job.absolute_paths["model"] = [str(Path(inputs["model"]).resolve())]
         torch.manual_seed(seed)
         try:
             yield job
@@ -190,6 +202,8 @@ def _can_go_on(run: Path) -> bool:
     """A run that can never finish must not block a timer that always passes --resume."""
     try:
         earlier = Checkpoint(run).read("job") or {}
+    except CannotResumeError:
+        raise
     except InputError as error:
         log.warning("%s A new run starts.", error)
         return False

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from statistics import median
 from typing import Protocol
 
 import torch
@@ -21,6 +22,12 @@ from edge_sfda.structures import Example
 
 # Low enough that the first half-precision steps are not all skipped while the scale settles.
 INITIAL_LOSS_SCALE = 256.0
+# Clipping keeps a diverging run finite, but its loss grows by thousands. The median passes over one bad batch.
+EXPLOSION, RECENT_STEPS = 100, 5
+DIVERGED_ADVICE = (
+    "No model was saved. Check that --arch and --min-size match the model, that the frames show its kind of scene, "
+    "and that the learning rate is not too high."
+)
 
 
 class Objective(Protocol):
@@ -47,11 +54,13 @@ class History:
     images_trained: int = 0
     epoch_losses: list[dict[str, float]] = field(default_factory=list)
     steps_cut: int = 0  # by the time budget
+    first_loss: float = 0.0
     relations: dict[str, list[list[float]]] = field(default_factory=dict)  # of the last step, for the report
 
     def add_step(self, epoch: int, index: int, images: int, losses: Mapping[str, float]) -> None:
         self.steps += 1
         self.images_trained += images
+        self.first_loss = self.first_loss or sum(losses.values())
         if epoch == len(self.epoch_losses):
             self.epoch_losses.append({})
         means = self.epoch_losses[epoch]
@@ -105,6 +114,8 @@ def fit(
         losses = parallel = DistributedDataParallel(_Network(objective), find_unused_parameters=True)
         unshared = parallel.no_sync
 
+    recent: deque[float] = deque(maxlen=RECENT_STEPS)
+
     def take_step(step: int) -> None:
         epoch, index = divmod(step - 1, steps_per_epoch)
         totals: Counter[str] = Counter()
@@ -124,6 +135,10 @@ def fit(
         if index == steps_per_epoch - 1:
             objective.after_epoch()
         history.add_step(epoch, index, len(batch), totals)
+        recent.append(sum(totals.values()))
+        if len(recent) > RECENT_STEPS // 2 and median(recent) > EXPLOSION * max(1.0, history.first_loss):
+            growth = f"the loss grew from {history.first_loss:.3g} to {median(recent):.3g} by step {step}"
+            raise DivergedError(f"Training diverged: {growth}. {DIVERGED_ADVICE}")
 
     first_step, started = history.steps, time.monotonic()
     bench.progress("Training", 0, steps - first_step)
@@ -150,7 +165,4 @@ def _add_gradients(losses: dict[str, Tensor], share: float, scaler: torch.GradSc
 def _require_finite(losses: Mapping[str, float], step: int) -> None:
     for name, value in losses.items():
         if not math.isfinite(value):
-            raise DivergedError(
-                f"Training diverged: the {name} loss is {value} at step {step}. No model was saved. "
-                "Check that --arch and --min-size match the model, and that the frames show its kind of scene."
-            )
+            raise DivergedError(f"Training diverged: the {name} loss is {value} at step {step}. {DIVERGED_ADVICE}")

@@ -26,7 +26,15 @@ SHOWN_NODES = 25
 class MeanTeacher:
     """Only a gate needs the start afterwards. Without one, the teacher takes over its tensors and leaves it empty."""
 
-    def __init__(self, start: Model, frames: Frames, paths: list[Path], recipe: Recipe, bench: Workbench) -> None:
+    def __init__(
+        self,
+        start: Model,
+        frames: Frames,
+        paths: list[Path],
+        recipe: Recipe,
+        bench: Workbench,
+        first_teacher: Model | None = None,
+    ) -> None:
         self.frames, self.paths, self.recipe = frames, paths, recipe
         self.examples_per_epoch = len(paths)
         self.teacher = start.detector(bench.device)
@@ -38,7 +46,9 @@ class MeanTeacher:
         self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(bench.device) if recipe.graph else None
         labelling = recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
         self.last_nodes: Tensor | None = None
-        self.labeller = PseudoLabeller(self.teacher, labelling, bench.passes)
+        self.labeller = PseudoLabeller(
+            self.teacher, labelling, bench.passes, first_teacher.detector(bench.device) if first_teacher else None
+        )
         self.average = WeightAverage(self.teacher, self.student)
         always_needed = set(self.teacher.classifier.parameters())  # by the graph
         idle = [tensor for tensor in self.average.teacher_tensors if tensor not in always_needed]
@@ -85,9 +95,14 @@ class MeanTeacher:
 
 
 def self_train(
-    start: Model, frames: Frames, paths: list[Path], recipe: Recipe, bench: Workbench
+    start: Model,
+    frames: Frames,
+    paths: list[Path],
+    recipe: Recipe,
+    bench: Workbench,
+    first_teacher: Model | None = None,
 ) -> tuple[Model, History]:
-    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, bench), bench.checkpoint
+    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, bench, first_teacher), bench.checkpoint
     moving = objective.average.teacher_tensors
     checkpoint.keep_tensors("teacher", moving, lambda: objective.parking.values(moving))
     if finished := checkpoint.read("history"):

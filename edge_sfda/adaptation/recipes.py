@@ -17,8 +17,8 @@ Disturbance = Literal["strong", "masked", "light"]
 
 @dataclass(frozen=True)
 class Gating:
-    norm_depths: tuple[int | None, ...]  # starting points to try: this many norms re-estimated, or all
-    pull_back: float  # share of the way from the last teacher back to the starting point
+    teacher_norm_depths: tuple[int | None, ...]  # first teachers to try: this many norms re-estimated, or all
+    pull_back: float  # share of the way from the last teacher back to the source
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ DEFAULT = Recipe(
     mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
-    gating=Gating(norm_depths=(4, 9, None), pull_back=0.25),
+    gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.25),
 )
 
 RECIPES = {"default": DEFAULT, "paper": PAPER, "mean-teacher": replace(PAPER, graph=None)}

@@ -12,6 +12,8 @@ from torch import nn
 from edge_sfda.errors import InputError
 
 MOMENTUM = 0.9
+# NVIDIA's 2.5.0a0, for JetPack 6, predates a fix to the fused steps for channels-last tensors. None lets torch choose.
+FUSED = True if torch.__version__ >= "2.5.0" else None
 TYPICAL_SIZE_RANGE = (0.005, 0.3)  # so that zero biases move, and norm scales of one do not race
 
 
@@ -51,8 +53,8 @@ def make_optimizer(
         by_factor[size * factors.get(parameter, 1.0)].append(parameter)
     groups = [{"params": members, "factor": factor} for factor, members in by_factor.items()]
     if schedule.optimizer == "adamw":
-        return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=True)
-    optimizer = torch.optim.SGD(groups, schedule.rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
+        return torch.optim.AdamW(groups, schedule.rate, weight_decay=schedule.weight_decay, fused=FUSED)
+    optimizer = torch.optim.SGD(groups, schedule.rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=FUSED)
     # Fused SGD leaves its momentum uninitialised when the loss scaler skips the first step.
     for parameter in parameters:
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

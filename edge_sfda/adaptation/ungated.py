@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import chain
 
 from edge_sfda.adaptation.deadline import OutOfTimeError
+from edge_sfda.adaptation.gate import still_found
+from edge_sfda.adaptation.loop import DIVERGED_ADVICE
 from edge_sfda.adaptation.mean_teacher import self_train
 from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.recipes import Recipe
@@ -12,7 +14,10 @@ from edge_sfda.adaptation.sightings import COUNTED_FRAMES, sightings, with_after
 from edge_sfda.adaptation.workbench import Workbench
 from edge_sfda.data.frames import Frames, spread
 from edge_sfda.detectors.model import Model
-from edge_sfda.errors import InputError
+from edge_sfda.errors import DivergedError, InputError
+
+# No gate judges these recipes, but a model that has lost nearly everything is no result.
+FEWEST_COUNTED, LEAST_KEPT = 5, 0.1
 
 
 def adapt_ungated(source: Model, frames: Frames, recipe: Recipe, bench: Workbench) -> Outcome:
@@ -27,12 +32,16 @@ def adapt_ungated(source: Model, frames: Frames, recipe: Recipe, bench: Workbenc
         )
     with bench.deadline.keeping(counting):
         teacher, history = self_train(source, frames, frames.paths, recipe, bench)
-    comparison, old, new = [], 0, 0
+    comparison, old, new, kept = [], 0, 0, 0
     with suppress(OutOfTimeError):
         for each in with_after(before, teacher, frames, bench):
             assert each.after is not None
             comparison.append(each)
             old, new = old + len(each.before.above(threshold)), new + len(each.after.above(threshold))
+            kept += int(still_found(each.before.above(threshold), each.after).sum())
+    if old >= FEWEST_COUNTED and min(kept, new) < LEAST_KEPT * old:
+        lost = f"the result is sure of {min(kept, new)} of the {old} objects that the source is sure of"
+        raise DivergedError(f"Training diverged: {lost}. {DIVERGED_ADVICE}")
     reasons = [
         "This recipe ships its last teacher, without checking that it beats the source model.",
         f"In {len(comparison)} of the frames, detections above {threshold} went from {old} to {new}.",

@@ -28,7 +28,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 Sources = str | Path | Sequence[str | Path]
 
-DECODE_AHEAD = 4
+DECODE_AHEAD = 1  # each may be a whole 4K frame
 RANGE_FRAMES, SEARCHED_FOR_DEPTH = 32, 256
 WARNINGS = 20
 NAMED_PER_CAUSE = 100  # files that are left out; the rest are counted
@@ -36,7 +36,7 @@ LATER_PICTURES = "it has several pages or is animated, and only its first pictur
 
 
 def read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
-    """`map`, a few items ahead on another thread, so that decoding overlaps compute."""
+    """`map`, ahead on another thread, so that decoding overlaps compute."""
     with ThreadPoolExecutor(1, "decode") as decoder:
         pending: deque[Future[U]] = deque()
         for item in items:

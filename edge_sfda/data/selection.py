@@ -29,7 +29,7 @@ def varied_frames(frames: Frames, most: int, after_each: Callable[[int], None] =
     kept: list[Path] = []
     thumbnails, novelty = torch.empty(most, THUMBNAIL_SIZE[0] * THUMBNAIL_SIZE[1]), torch.empty(most)
     after_each(0)
-    for done, (path, thumbnail) in enumerate(frames.stream(frames.paths, _thumbnail), 1):
+    for done, (path, thumbnail) in enumerate(frames.stream(frames.paths, thumbnail_of), 1):
         after_each(done)
         change = (thumbnails[: len(kept)] - thumbnail).abs_().amax(1).min() if kept else torch.inf
         if change <= VISIBLE_CHANGE:
@@ -44,7 +44,12 @@ def varied_frames(frames: Frames, most: int, after_each: Callable[[int], None] =
     return in_natural_order(kept)
 
 
-def _thumbnail(frame: Tensor) -> Tensor:
+def is_blank(thumbnail: Tensor) -> bool:
+    """As from a covered lens, or a recorder without a signal."""
+    return bool(thumbnail.abs().max() <= VISIBLE_CHANGE)
+
+
+def thumbnail_of(frame: Tensor) -> Tensor:
     step = max(1, min(frame.shape[1:]) // (12 * THUMBNAIL_SIZE[0]))  # a dozen samples a side will do for a cell
     cells = F.adaptive_avg_pool2d(frame[:, ::step, ::step].float(), THUMBNAIL_SIZE).mean(0).flatten()
     return cells - cells.mean()  # exposure drift is no change of scene

@@ -127,7 +127,7 @@ class Architecture(ABC):
 
         @torch.inference_mode()
         def detect(frame: Tensor) -> Detections:
-            [found] = network([frame.to(device).float() / 255])
+            [found] = network([frame.to(device, torch.float32, copy=True).div_(255)])
             return Detections(found["boxes"], found["scores"], found["labels"] + spec.first_output).cpu()
 
         return detect

@@ -10,9 +10,6 @@ from typing import Any
 from pydantic import ConfigDict, NonNegativeFloat, PositiveInt
 
 from edge_sfda.detectors.build import Build, StatedBuild
-from edge_sfda.detectors.class_names import BACKGROUND as BACKGROUND
-from edge_sfda.detectors.class_names import complete_classes as complete_classes
-from edge_sfda.detectors.class_names import is_background as is_background
 from edge_sfda.detectors.settings import Settings, StatedSettings
 from edge_sfda.detectors.unknown_keys import NOTES, misleading_keys
 from edge_sfda.errors import InputError

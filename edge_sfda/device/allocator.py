@@ -8,9 +8,13 @@ from typing import Literal
 
 import torch
 
+from edge_sfda.device.memory import resident_bytes
+
 _GLIBC = ctypes.CDLL("libc.so.6")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 USUAL_MMAP_MAX = 65536
+TRIM_MARGIN = 70_000_000  # more than a process can touch between two samples of its memory
+WORTH_TRIMMING = 8_000_000
 
 Release = Literal["none", "large", "all"]
 """Which freed tensors go back to the system at once. That keeps the peak exact, and costs page faults."""
@@ -41,6 +45,22 @@ def release_unused() -> None:
 
 def return_free_pages() -> None:
     _GLIBC.malloc_trim(0)
+
+
+class Trimmer:
+    """Returns the heap's free pages whenever resident memory nears a ceiling, even in the middle of a pass.
+
+    glibc seldom reuses the hole that an aligned tensor leaves, so a heap that keeps its pages grows without a bound.
+    """
+
+    def __init__(self, ceiling: int) -> None:
+        self.ceiling, self._in_use = ceiling, 0
+
+    def __call__(self, resident: int) -> None:
+        self._in_use = min(self._in_use, resident)
+        if resident > max(self.ceiling - TRIM_MARGIN, self._in_use + WORTH_TRIMMING):
+            return_free_pages()
+            self._in_use = resident_bytes()
 
 
 @contextmanager

@@ -8,14 +8,13 @@ from pathlib import Path
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from edge_sfda.device.allocator import release_unused, return_free_pages
+from edge_sfda.device.allocator import Trimmer, release_unused
 from edge_sfda.device.headroom import memory_pools
 from edge_sfda.device.memory import PeakMemory, resident_bytes
 from edge_sfda.errors import InputError, MemoryFellError, OverBudgetError
 
 SAFE_SHARE = 0.75  # of what is free, when no budget is given
 OOM_SCORE, FIRST_TO_DIE = Path("/proc/self/oom_score_adj"), "1000"
-CLOSE_BYTES = 60_000_000
 CUDA_CONTEXT_BYTES = 300_000_000  # an allowance: neither torch nor the kernel reports it
 
 
@@ -41,6 +40,7 @@ class Budget:
 
     def __init__(self, asked: int | None, device: torch.device, peak: PeakMemory, resumable: bool = True) -> None:
         self.asked, self.device, self.peak = asked, device, peak
+        self._unseen = 0
         self._again = "Run the same command " + ("with --resume" if resumable else "again")
         release_unused()
         pools = memory_pools()
@@ -54,21 +54,32 @@ class Budget:
         if device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated:
             within_reach = min(within_reach, self.floor + torch.cuda.mem_get_info()[0])
         self.limit = min(asked or within_reach, within_reach)
+        self.hold_to(self.limit)
+
+    def hold_to(self, ceiling: int) -> None:
+        """Keep freed memory from taking the process past it."""
+        self.peak.on_sample = Trimmer(ceiling)
+
+    @contextmanager
+    def counting(self, size: int) -> Iterator[None]:
+        """Count GPU memory that TensorRT or ONNX Runtime takes, which neither the kernel nor torch reports."""
+        self._unseen += size
+        try:
+            yield
+        finally:
+            self._unseen -= size
 
     def left(self) -> int:
         return self.limit - self._host_bytes()
 
     def check(self) -> None:
-        if self.left() < CLOSE_BYTES:
-            return_free_pages()  # how far a heap fragments is partly chance
         for pool in memory_pools():
             if pool.free < pool.reserve / 2:
                 raise MemoryFellError(
                     f"Stopped because only {pool.free / 1e6:.0f}MB of memory is free. {self._again} when there is more."
                 )
-        used = self.peak.bytes
-        if self.device.type == "cuda":
-            used = max(used, self._host_bytes() + torch.cuda.max_memory_reserved())
+        on_gpu = torch.cuda.max_memory_reserved() if self.device.type == "cuda" else 0
+        used = max(self.peak.bytes, self._host_bytes() + on_gpu)
         if self.asked and used > self.asked:
             raise OverBudgetError(
                 f"Stopped because memory reached {gigabytes(used)}, which is more than was planned and over the "
@@ -76,8 +87,8 @@ class Budget:
             )
 
     def _host_bytes(self) -> int:
-        """All but the tensors on the GPU."""
-        return resident_bytes() + (CUDA_CONTEXT_BYTES if self.device.type == "cuda" else 0)
+        """All but torch's tensors on the GPU."""
+        return resident_bytes() + self._unseen + (CUDA_CONTEXT_BYTES if self.device.type == "cuda" else 0)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Literal
 
 from edge_sfda import optional
 from edge_sfda.device import sensors
+from edge_sfda.device.cuda_provider import CUDA, has_cuda_provider
 from edge_sfda.device.headroom import memory_pools
 from edge_sfda.device.memory import resident_bytes
 from edge_sfda.errors import DoesNotFitError, MissingDependencyError
@@ -49,24 +50,37 @@ class Diagnosis:
 
 def doctor(runs: str | Path = "runs", device: str = "auto") -> Diagnosis:
     """Disk space is checked where the workspace `runs` is, or would be."""
-    examinations: dict[str, tuple[Callable[[], Finding], str]] = {
+    return Diagnosis([_check(name, *how) for name, how in _examinations(Path(runs), device).items()])
+
+
+def broken_install() -> Check | None:
+    """The first fault among the libraries that every job needs. It explains errors that would look like bugs."""
+    examinations = _examinations(Path(), "auto")
+    checks = (_check(name, *examinations[name]) for name in ("torch", "numpy", "torchvision"))
+    return next((check for check in checks if check.status == "fault"), None)
+
+
+def _examinations(runs: Path, device: str) -> dict[str, tuple[Callable[[], Finding], str]]:
+    """Each with the fix for its raising an error."""
+    return {
         "jetpack": (_jetpack, ""),
         "torch": (_torch, MATCHED_PAIR),
+        "numpy": (_numpy, "Install the NumPy that this torch was built for. On JetPack 6: pip install 'numpy<2'."),
         "cuda": (lambda: _cuda(device), MATCHED_PAIR),
         "torchvision": (lambda: _torchvision(device), MATCHED_PAIR),
         "onnxruntime": (_onnxruntime, "Install it: pip install onnxruntime."),
         "tensorrt": (_tensorrt, "Reinstall the TensorRT that belongs to this JetPack or CUDA version."),
         "memory": (_memory, "Mount /proc."),
-        "disk": (lambda: _disk(Path(runs)), "Choose another folder with --runs."),
+        "disk": (lambda: _disk(runs), "Choose another folder with --runs."),
         "temperature": (_temperature, ""),
     }
-    checks = []
-    for name, (examine, fix) in examinations.items():
-        try:
-            checks.append(Check(name, *examine()))
-        except Exception as error:  # a broken install can raise anything
-            checks.append(Check(name, "fault", str(error) or repr(error), fix))
-    return Diagnosis(checks)
+
+
+def _check(name: str, examine: Callable[[], Finding], fix: str) -> Check:
+    try:
+        return Check(name, *examine())
+    except Exception as error:  # a broken install can raise anything
+        return Check(name, "fault", (str(error) or repr(error)).strip().splitlines()[0], fix)
 
 
 def _jetpack() -> Finding:
@@ -85,6 +99,14 @@ def _torch() -> Finding:
         if _numbers(torch.__version__) >= OLDEST_TORCH
         else ("fault", found, "Install torch 2.5 or later.")
     )
+
+
+def _numpy() -> Finding:
+    import numpy
+    import torch
+
+    torch.from_numpy(numpy.ones(1)).numpy()  # a torch that was built for NumPy 1 imports under NumPy 2, and fails here
+    return "ok", f"{numpy.__version__}; it shares arrays with torch"
 
 
 def _cuda(device: str) -> Finding:
@@ -120,8 +142,10 @@ def _onnxruntime() -> Finding:
     found = f"{onnxruntime.__version__}, with {', '.join(providers)}"
     if {"onnxruntime", "onnxruntime-gpu"} <= {str(each.name).replace("_", "-") for each in distributions()}:
         return "fault", f"{found}; two builds overwrite each other", "Uninstall both, then install only one."
-    if sensors.has_nvidia_gpu() and "CUDAExecutionProvider" not in providers:
+    if sensors.has_nvidia_gpu() and CUDA not in providers:
         return "warning", found, "To run .onnx files on the GPU, install onnxruntime-gpu in place of onnxruntime."
+    if sensors.has_nvidia_gpu() and not has_cuda_provider():
+        return "warning", f"{found}; its CUDA provider does not run", "Install the build for this CUDA and cuDNN."
     return "ok", found
 
 

@@ -25,7 +25,9 @@ class Pool:
 
 def memory_pools() -> list[Pool]:
     machine = _table(ROOT / "proc/meminfo")
-    return [Pool(1024 * machine["MemTotal:"], 1024 * machine["MemAvailable:"]), *_cgroup_pools()]
+    # The kernel counts its contiguous area as available, but a Jetson's GPU and video decoder cannot do without it.
+    free = max(0, machine["MemAvailable:"] - machine.get("CmaFree:", 0))
+    return [Pool(1024 * machine["MemTotal:"], 1024 * free), *_cgroup_pools()]
 
 
 def _cgroup_pools() -> Iterator[Pool]:

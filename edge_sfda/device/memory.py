@@ -1,11 +1,12 @@
 """Peak memory of a process."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = 0.005
 
 
 def resident_bytes() -> int:
@@ -18,6 +19,7 @@ class PeakMemory:
     def __init__(self, pid: int | None = None) -> None:
         self._process = psutil.Process(pid)
         self.bytes: int = self._process.memory_info().rss
+        self.on_sample: Callable[[int], None] = lambda resident: None  # on the sampling thread
         self._closed = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
 
@@ -32,4 +34,6 @@ class PeakMemory:
     def _sample(self) -> None:
         with suppress(psutil.NoSuchProcess):
             while not self._closed.wait(SAMPLE_SECONDS):
-                self.bytes = max(self.bytes, self._process.memory_info().rss)
+                resident = self._process.memory_info().rss
+                self.bytes = max(self.bytes, resident)
+                self.on_sample(resident)

@@ -31,6 +31,10 @@ class Runner(ABC):
     def close(self) -> None:
         """Free the model's memory."""
 
+    def gpu_bytes(self) -> int | None:
+        """What this model holds on the GPU, by its own library's count. None if that keeps none."""
+        return 0
+
     def detect(self, frame: Tensor, path: Path) -> Detections:
         if self.frame_size and self.frame_size != size_of(frame):
             height, width = size_of(frame)
@@ -55,7 +59,14 @@ class TorchRunner(Runner):
     def __init__(self, model: Model, device: torch.device) -> None:
         self.classes, self.provider = model.spec.classes, f"{self.PROVIDER}-{device.type}"
         self.pixel_range = model.spec.pixel_range
+        self._held_before = None
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            self._held_before = torch.cuda.memory_reserved()
         self._detect = model.stock(device)
+
+    def gpu_bytes(self) -> int:
+        return 0 if self._held_before is None else torch.cuda.memory_reserved() - self._held_before
 
     def infer(self, frame: Tensor) -> Detections:
         return self._detect(frame)

@@ -24,14 +24,19 @@ class Labelling:
 
 
 class PseudoLabeller:
-    def __init__(self, teacher: Detector, settings: Labelling, passes: Passes) -> None:
-        self.teacher, self.settings, self.passes = teacher, settings, passes
+    """A `first_teacher` stands in for the teacher in the first epoch. Its opinions then vote beside the teacher's."""
+
+    def __init__(
+        self, teacher: Detector, settings: Labelling, passes: Passes, first_teacher: Detector | None = None
+    ) -> None:
+        self.teacher, self.first_teacher = teacher, first_teacher or teacher
+        self.settings, self.passes = settings, passes
         # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
         self._opinions: dict[int, list[Detections]] = {}
         self._pixel_sums: dict[int, float] = {}  # they show when the camera has overwritten a frame
 
     def label(self, images: dict[int, Tensor], epoch: int) -> list[Example]:
-        settings = self.settings
+        settings, teacher = self.settings, self.teacher if epoch else self.first_teacher
         sums = {number: float(image.sum(dtype=torch.float64)) for number, image in images.items()}
         unchanged = {number for number in images if self._pixel_sums.get(number) == sums[number]}
         opinions = {number: list(self._opinions[number]) if number in unchanged else [] for number in images}
@@ -39,7 +44,7 @@ class PseudoLabeller:
         newest = settings.first_views - 1 + epoch
         for turn in range(newest if epoch else 0, newest + 1):
             view = settings.views[turn % len(settings.views)]
-            seen = look(self.teacher, images.values(), view, self.passes, settings.regions)
+            seen = look(teacher, images.values(), view, self.passes, settings.regions)
             for number, (found, instances) in zip(images, seen, strict=True):
                 opinions[number].append(found)
                 nodes[number] = instances[torch.arange(min(len(instances), settings.nodes))]

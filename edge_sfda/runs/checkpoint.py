@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edge_sfda.device.crew import ALONE, Crew
-from edge_sfda.errors import InputError
+from edge_sfda.errors import CannotResumeError, InputError
 from edge_sfda.files import save_tensors
 from edge_sfda.runs.workspace import CHECKPOINT_FILE
 from edge_sfda.structures import State
@@ -63,6 +63,11 @@ class Checkpoint:
         if not (self.path and self.path.exists()):
             return {}
         try:
-            return torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
+            stored = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
+            version = stored["format"]["version"]
         except Exception as error:  # a damaged file can make the reader raise nearly anything
             raise InputError(f"{self.path} is damaged.") from error
+        if version != FORMAT_VERSION:
+            cause = f"its checkpoint has format version {version}, and this release of edge-sfda reads {FORMAT_VERSION}"
+            raise CannotResumeError(self.path.parent, cause)
+        return stored

@@ -1,7 +1,7 @@
 """The content of `run.json`."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +33,7 @@ class RunRecord:
     bytes_written: int
     settings: dict[str, object]
     inputs: dict[str, str]
+    absolute_paths: dict[str, list[str]]  # of the inputs, for later commands that run in another folder
     versions: dict[str, str]
     epoch_losses: list[dict[str, float]]
     findings: dict[str, object]
@@ -40,11 +41,12 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Summary:
-    """The part that later commands read, and that every release has written."""
+    """The part that later commands read. Releases before 0.2.0 wrote no absolute paths."""
 
     command: str
     verdict: Verdict
     inputs: dict[str, Any]
+    absolute_paths: dict[str, list[str]] = field(default_factory=dict)
 
 
 def read_summary(run: Path) -> Summary:

@@ -8,12 +8,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from edge_sfda.errors import InputError, TryLaterError
-from edge_sfda.files import DRAFTS, is_own_folder, make_own_folder, sync
+from edge_sfda.files import DRAFTS, OWN_FOLDER_MARK, is_own_folder, make_own_folder, sync
 
-MODEL_FILE, RECORD_FILE, REPORT_FILE, SAMPLE_FOLDER = "model.pth", "run.json", "report.html", "sample"
+MODEL_FILE, RECORD_FILE, REPORT_FILE = "model.pth", "run.json", "report.html"
+SAMPLE_FOLDER, HELD_OUT_FOLDER = FRAME_FOLDERS = "sample", "held-out"
 CHECKPOINT_FILE, TEACHER_FILE = "checkpoint.pt", "teacher.pt"  # only while a run lasts
 LOCK_FILE = ".lock"
-LATEST, CURRENT = "latest", "current"
+# Three links, and the folder that holds the source model for a rollback.
+LATEST, CURRENT, PINNED, SHIPPED = RESERVED_NAMES = "latest", "current", "pinned", "shipped"
 DOOMED = ".doomed"
 
 
@@ -48,9 +50,9 @@ class Workspace:
             self._sweep()
 
     @contextmanager
-    def locked(self, name: str = LOCK_FILE) -> Iterator[None]:
+    def locked(self, name: str = LOCK_FILE, wait_seconds: float = 0.0) -> Iterator[None]:
         try:
-            held = FileLock(self.root / name).acquire(timeout=0)
+            held = FileLock(self.root / name).acquire(timeout=wait_seconds)
         except Timeout as error:
             raise TryLaterError(f"Another edge-sfda is working in {self.root}. Try again when it ends.") from error
         with held:
@@ -70,6 +72,21 @@ class Workspace:
         draft.replace(self.root / name)
         sync(self.root)
 
+    def unlink(self, name: str) -> None:
+        if (self.root / name).is_symlink():
+            (self.root / name).unlink()
+            sync(self.root)
+
+    def run_named(self, name: str | Path) -> Path:
+        """From its number, a link's name or its path."""
+        places = {(self.root / name).resolve(), Path(name).resolve()}
+        runs = self.servable() if self.root.is_dir() else []
+        for run in runs:
+            if run.resolve() in places or run.name == str(name).zfill(len(run.name)):
+                return run
+        known = ", ".join(run.name for run in runs) or "none"
+        raise InputError(f"{name} is not a finished run of {self.root}, which has {known}.")
+
     def latest_run(self) -> Path:
         if not (run := self.linked(LATEST)):
             raise InputError(f"{self.root} has no finished run. Run `edge-sfda adapt` first, or check --runs.")
@@ -78,21 +95,33 @@ class Workspace:
     @contextmanager
     def holding_latest(self) -> Iterator[Path]:
         """Lock the workspace and yield the latest run, unless a newer one is unfinished."""
-        if not self.root.is_dir():
-            self.latest_run()  # raises the right error, before the lock would create the folder
+        self.require_runs()
         with self.locked():
-            run = self.latest_run()
-            for entry in self._unfinished():
-                raise TryLaterError(
-                    f"{entry} is newer than {run} and did not finish. Run its command again with --resume, "
-                    f"or delete {entry} to use {run}."
-                )
-            _remove_drafts(run)
-            yield run
+            yield self.newest_run()
+
+    def require_runs(self) -> None:
+        """Call before taking a lock, which would create the folder."""
+        if not self.root.is_dir():
+            self.latest_run()
+
+    def newest_run(self) -> Path:
+        """The latest, unless a newer one is unfinished. Hold the lock."""
+        run = self.latest_run()
+        for entry in self._unfinished():
+            raise TryLaterError(
+                f"{entry} is newer than {run} and did not finish. Run its command again with --resume, "
+                f"or delete {entry} to use {run}."
+            )
+        _remove_drafts(run)
+        return run
 
     def finished(self) -> list[Path]:
         """Oldest first."""
         return [run for run in self._own() if _is_finished(run)]
+
+    def servable(self) -> list[Path]:
+        """The shipped model's folder, if there is one, and the finished runs."""
+        return [run for run in [self.root / SHIPPED] if _is_finished(run)] + self.finished()
 
     def by_standing(self) -> list[Path]:
         """The finished runs: the current one, then the newest first."""
@@ -101,11 +130,13 @@ class Workspace:
 
     def remove(self, run: Path) -> None:
         """It is renamed first, so that a power cut leaves no part of a run that looks like one."""
-        shutil.rmtree(run.rename(self.root / f".{run.name}{DOOMED}"))
+        doomed = self.root / f".{run.name}{DOOMED}"
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(run.rename(doomed))
 
     def _sweep(self) -> None:
         """Clear away what killed runs left, and stopped runs that a later one has superseded."""
-        for doomed in self.root.glob(f".[0-9]*{DOOMED}"):
+        for doomed in self.root.glob(f".*{DOOMED}"):
             shutil.rmtree(doomed)
         resumable = [run for run in self._unfinished() if (run / CHECKPOINT_FILE).exists()]
         for run in self._own():
@@ -125,10 +156,19 @@ class Workspace:
         return [run for run in newer if not _is_finished(run)]
 
     def _own(self) -> list[Path]:
-        return [entry for entry in self._numbered() if not entry.is_symlink() and is_own_folder(entry)]
+        return [entry for entry in self._numbered() if not entry.is_symlink() and _is_run(entry)]
 
     def _numbered(self) -> list[Path]:
         return sorted((entry for entry in self.root.iterdir() if entry.name.isdecimal()), key=lambda run: int(run.name))
+
+
+def _is_run(folder: Path) -> bool:
+    """The output of `predict` has our mark too, and may be named after a date."""
+    if not is_own_folder(folder):
+        return False
+    names = {path.name for path in folder.iterdir() if not path.match(DRAFTS)}
+    first_files = {OWN_FOLDER_MARK, LOCK_FILE, TEACHER_FILE, "model.json", *FRAME_FOLDERS}
+    return names <= first_files or not names.isdisjoint({RECORD_FILE, CHECKPOINT_FILE, MODEL_FILE})
 
 
 def _is_finished(run: Path) -> bool:

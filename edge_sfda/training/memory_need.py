@@ -17,6 +17,7 @@ from edge_sfda.training.recipes import Training
 
 LIVE_NORM_COPIES = 1.7  # of the activations with folded norms
 DISCRIMINATOR_COPIES = 12  # of the feature maps
+WHOLE_FRAMES = 2  # labelled ones, which are decoded ahead and shrunk only when their turn comes
 GRAPH_BYTES = 80_000_000  # for graphs of the largest size, whose matching takes about half of it
 
 
@@ -27,6 +28,7 @@ class TrainingWorkload(Workload[Training]):
         sizes = Counter(frame.size for frame in labels.frames) + frame_sizes(target)
         super().__init__(model, sizes, has_video(target), device)
         self.processes = processes
+        self.decoding_bytes += WHOLE_FRAMES * 3 * max(math.prod(frame.size) for frame in labels.frames)
         # Images of different shapes are padded to share a fixed pass.
         self.padded_pixels = math.prod(map(max, zip(*self.input_sizes.values(), strict=True)))
         self.variants, together = {(): recipe}, recipe.fixed_pass or 0

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from edge_sfda.data.class_matching import check_class_match, unmatched_names
 from edge_sfda.data.labels import Labels
+from edge_sfda.detectors.class_names import BACKGROUND, is_background
 from edge_sfda.detectors.model import Model, load_model, untrained_model
-from edge_sfda.detectors.spec import BACKGROUND, ModelOptions, is_background
+from edge_sfda.detectors.spec import ModelOptions
 from edge_sfda.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from edge_sfda.data.labels import Labels
 from edge_sfda.data.pixel_range import PixelRange
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
-from edge_sfda.device.allocator import host_allocator
+from edge_sfda.device.allocator import host_allocator, release_unused
 from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.crew import joined_crew
 from edge_sfda.device.pacing import Pacing
@@ -28,6 +28,7 @@ from edge_sfda.device.select import select_device
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.methods.sigma.settings import SigmaSettings
 from edge_sfda.progress import Progress, silent
+from edge_sfda.training.fit_check import check_fit
 from edge_sfda.training.graph_matching import GraphMatching
 from edge_sfda.training.memory_need import TrainingWorkload
 from edge_sfda.training.recipes import ALIGNING, FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
@@ -146,14 +147,17 @@ def _run(
 ) -> Outcome:
     detector = start.detector(bench.device, recipe.live_norms).trainable_copy(recipe.frozen, bench.recompute)
     if recipe.sigma:
-        history = GraphMatching(detector, labels, pixel_range, frames, recipe, bench).train()
+        objective: Supervised = GraphMatching(detector, labels, pixel_range, frames, recipe, bench)
         reason = f"Trained from labels, and aligned by SIGMA with the unlabelled frames in {frames}."
     else:
-        history, reason = Supervised(detector, labels, pixel_range, recipe, bench).train(), "Trained from labels."
-    trained, comparison = Model(start.spec, detector.weights()), []
+        objective, reason = Supervised(detector, labels, pixel_range, recipe, bench), "Trained from labels."
+    history, class_of = objective.train(), objective.class_of
+    del objective
+    release_unused()
+    trained, comparison, alone = Model(start.spec, detector.weights()), [], Workbench(bench.device, Passes(1))
+    remarks = bench.crew.by_leader(lambda: check_fit(start, trained, labels, class_of, pixel_range, alone))
     if compared and bench.crew.leads:
-        alone = Workbench(bench.device, Passes(1))
         before = list(sightings(start, frames, spread(frames.paths, COUNTED_FRAMES), alone))
         comparison = list(with_after(before, trained, frames, alone))
-    reasons = [f"{reason} Score it on other frames with `edge-sfda eval`."]
+    reasons = [f"{reason} Score it on other frames with `edge-sfda eval`.", *remarks]
     return Outcome(trained, "ungated", reasons, history, comparison=comparison)

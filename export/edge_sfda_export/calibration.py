@@ -36,10 +36,9 @@ def measure_peaks(source: onnx.ModelProto, layers: list[onnx.NodeProto], frames:
         probes += [writer.add(how, [name], f"{name}/{how}", keepdims=0) for how in ("ReduceMin", "ReduceMax")]
     outputs = [onnx.helper.make_tensor_value_info(probe, onnx.TensorProto.FLOAT, []) for probe in probes]
 
-    runtime, options = optional.onnxruntime(), session_options()
+    runtime, options = optional.onnxruntime(), session_options(lean=True)
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED  # the default would keep every tensor to the end
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     session = runtime.InferenceSession(writer.finish(outputs).SerializeToString(), options, [CPU])
     readings = np.array([session.run(None, {INPUT: to_input(frame).numpy()}) for frame in frames])
     peaks = {}

@@ -10,7 +10,9 @@ import torch
 from edge_sfda import optional
 from edge_sfda.detectors.model import Model
 from edge_sfda.detectors.protocol import Economies
+from edge_sfda.device.allocator import release_unused
 from edge_sfda.device.budget import Budget
+from edge_sfda.device.cuda_provider import has_cuda_provider
 from edge_sfda.errors import CheckFailedError
 from edge_sfda.evaluation.runner import Runner, TorchRunner
 from edge_sfda.progress import Progress
@@ -22,8 +24,9 @@ from edge_sfda_export.engine_build import build_engine
 from edge_sfda_export.engine_runner import EngineRunner, this_platform
 from edge_sfda_export.half_precision import LARGEST_SAFE, to_fp16
 from edge_sfda_export.manifest import Manifest
+from edge_sfda_export.memory_need import CUDA_PROVIDER_BYTES, gpu_arena_bytes
 from edge_sfda_export.onnx_graph import Graph, trace
-from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
+from edge_sfda_export.onnx_runner import OnnxRunner
 from edge_sfda_export.parity import (
     TOLERANCES,
     Parity,
@@ -61,7 +64,8 @@ class Drafter:
     budget: Budget
     progress: Progress
 
-    def onnx(self, path: Path, precision: Precision) -> Draft:
+    def onnx(self, path: Path, precision: Precision, last: bool = True) -> Draft:
+        """The `last` one frees the graph before its check."""
         references, graph = self._references, self._graph
         proto, sensitive = graph.proto, tuple[str, ...]()
         if precision == "fp16":
@@ -71,8 +75,15 @@ class Drafter:
             smoothed = self._trace(smooth_pooling=True) if graph.can_pool_smoothly else None
             proto, graph, sensitive = quantise(graph, smoothed, self.camera, self.progress)
         content = with_branches(proto, graph.flags).SerializeToString()
-        # A CPU computes float16 layers in float32, so it would hide some of their rounding.
-        device = self.device if precision == "fp16" and has_cuda_provider() else CPU
+        inputs, outputs, smooth_pooling = (
+            layouts(proto.graph.input),
+            layouts(proto.graph.output),
+            graph is not self._graph,
+        )
+        del proto, graph
+        if last:
+            del self._graph
+        release_unused()
         manifest = Manifest(
             sha256=sha256(content).hexdigest(),
             model_sha256=self.model_sha256,
@@ -80,26 +91,26 @@ class Drafter:
             frame_width=self.camera.size[1],
             frame_height=self.camera.size[0],
             pixel_range=self.model.spec.pixel_range,
-            inputs=layouts(proto.graph.input),
-            outputs=layouts(proto.graph.output),
+            inputs=inputs,
+            outputs=outputs,
             precision=precision,
             proposals=self.economies.proposals,
-            smooth_pooling=graph is not self._graph,
+            smooth_pooling=smooth_pooling,
             sensitive_layers=sensitive,
-            parity=self._check(path, OnnxRunner(content, device), references, precision),
+            parity=self._check_onnx(path, content, references, precision),
             versions=versions(),
         )
         return Draft(path, content, manifest)
 
     def engine(self, path: Path, source: Draft, timing_cache: Path) -> Draft:
         trt, on_gpu = optional.tensorrt(), self.device.type == "cuda"
-        self.__dict__.pop("_graph", None)  # the builder needs the room
         self.progress("Building the engine", 0, 1)
         content = build_engine(source.content, trt, self.budget, timing_cache if on_gpu else None, self.progress)
         parity = Parity("not-run", "it was built but not executed, which needs a CUDA device")
         if on_gpu:
             runner = EngineRunner(content, self.model.spec.classes, trt)
-            parity = self._check(path, runner, self._references, source.manifest.precision)
+            with self.budget.counting(runner.gpu_bytes()):
+                parity = self._check(path, runner, self._references, source.manifest.precision)
         manifest = replace(
             source.manifest,
             sha256=sha256(content).hexdigest(),
@@ -128,6 +139,16 @@ class Drafter:
     def _tolerance(self, precision: Precision) -> Tolerance:
         return TOLERANCES[precision].with_fewer_proposals() if self.trimmed else TOLERANCES[precision]
 
+    def _check_onnx(self, path: Path, content: bytes, references: list[Reference], precision: Precision) -> Parity:
+        """A CPU computes float16 layers in float32, which hides some rounding, so a GPU that has room takes those."""
+        arena = gpu_arena_bytes(self.model, self.camera.size, len(content))
+        on_gpu = arena + CUDA_PROVIDER_BYTES
+        if precision == "fp16" and self.device.type == "cuda" and self.budget.left() > on_gpu and has_cuda_provider():
+            with self.budget.counting(on_gpu):
+                runner = OnnxRunner(content, self.device, lean=True, gpu_limit=arena)
+                return self._check(path, runner, references, precision)
+        return self._check(path, OnnxRunner(content, CPU, lean=True), references, precision)
+
     def _check(self, path: Path, runner: Runner, references: list[Reference], precision: Precision) -> Parity:
         self.progress(f"Checking {path.name}", 0, 1)
         with runner:
@@ -138,7 +159,9 @@ class Drafter:
         return parity
 
     def _require_room_in_fp16(self, path: Path) -> None:
-        frames = [reference.frame for reference in self._references[:RANGE_FRAMES]]
+        frames = (reference.frame for reference in self._references[:RANGE_FRAMES])
+        if not self._references:  # every frame is blank
+            frames = (torch.zeros(3, *size, dtype=torch.uint8) for size in [self.camera.size])
         peak = max(measure_peaks(self._graph.proto, self._graph.hidden_layers, frames).values())
         if peak > LARGEST_SAFE:
             raise CheckFailedError(

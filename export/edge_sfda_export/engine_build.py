@@ -10,9 +10,10 @@ from edge_sfda.files import replacing
 from edge_sfda.progress import Progress, silent
 from edge_sfda_export.engine_log import trt_logger
 
-# The builder's own copies of the weights and its kernels take the rest.
+# The builder's resident memory takes the rest.
 WORKSPACE_SHARE = 0.5
 SMALLEST_WORKSPACE = 64_000_000
+BUILDER_KERNEL_BYTES, GPU_WEIGHT_COPIES = 200_000_000, 2  # allowances, which no device has measured
 
 
 def build_engine(
@@ -32,7 +33,9 @@ def build_engine(
         raise EdgeSfdaError(f"TensorRT {trt.__version__} cannot read the ONNX graph: {causes}")
 
     config = builder.create_builder_config()
-    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _workspace_bytes(budget))
+    beside_workspace = builder_gpu_bytes(len(onnx_model), budget)
+    workspace = _workspace_bytes(budget, beside_workspace)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     config.clear_flag(trt.BuilderFlag.TF32)  # it would round the box arithmetic
     config.progress_monitor = monitor = _monitor(trt, budget, progress)
     if timing_cache:
@@ -40,7 +43,8 @@ def build_engine(
         if cache is None or not config.set_timing_cache(cache, False):  # damaged, or from another GPU or version
             cache = config.create_timing_cache(b"")
             config.set_timing_cache(cache, False)
-    engine = builder.build_serialized_network(network, config)
+    with budget.counting(beside_workspace and beside_workspace + workspace):  # without a GPU it is all resident
+        engine = builder.build_serialized_network(network, config)
     if monitor.stopped_by:
         raise monitor.stopped_by
     if engine is None:
@@ -51,11 +55,16 @@ def build_engine(
     return bytes(engine)
 
 
-def _workspace_bytes(budget: Budget) -> int:
+def builder_gpu_bytes(model_bytes: int, budget: Budget) -> int:
+    """What the builder holds on the GPU beside its workspace."""
+    return BUILDER_KERNEL_BYTES + GPU_WEIGHT_COPIES * model_bytes if budget.device.type == "cuda" else 0
+
+
+def _workspace_bytes(budget: Budget, beside_it: int) -> int:
     """TensorRT would take all the memory, and on a Jetson the camera pipeline lives there too."""
-    workspace = int(budget.left() * WORKSPACE_SHARE)
+    workspace = int((budget.left() - beside_it) * WORKSPACE_SHARE)
     if workspace < SMALLEST_WORKSPACE:
-        needed = budget.limit - budget.left() + int(SMALLEST_WORKSPACE / WORKSPACE_SHARE)
+        needed = budget.limit - budget.left() + beside_it + int(SMALLEST_WORKSPACE / WORKSPACE_SHARE)
         raise DoesNotFitError(
             f"Building the engine takes more than {gigabytes(needed)}, and {gigabytes(budget.limit)} is allowed. "
             "Free some memory, or raise --memory-budget."

@@ -31,9 +31,8 @@ class EngineRunner(Runner):
         # The context needs all three to stay alive.
         self._logger = trt_logger(trt)
         self._runtime = trt.Runtime(self._logger)
-        self._engine = self._runtime.deserialize_cuda_engine(
-            engine.read_bytes() if isinstance(engine, Path) else engine
-        )
+        content = engine.read_bytes() if isinstance(engine, Path) else engine
+        self._engine, self._weight_bytes = self._runtime.deserialize_cuda_engine(content), len(content)
         if self._engine is None:
             name = engine if isinstance(engine, Path) else "The engine"
             raise InputError(f"{name} is damaged, or was built for another GPU or TensorRT version. {REBUILD}")
@@ -61,6 +60,10 @@ class EngineRunner(Runner):
                 self._pinned[name].copy_(self._on_gpu[name], non_blocking=True)
         self._stream.synchronize()
         return from_outputs([self._pinned[name] for name in OUTPUTS])
+
+    def gpu_bytes(self) -> int:
+        buffers = sum(each.nbytes for each in self._on_gpu.values())
+        return self._weight_bytes + self._engine.device_memory_size_v2 + buffers
 
     def close(self) -> None:
         del self._context, self._engine, self._runtime, self._on_gpu, self._pinned

@@ -17,11 +17,12 @@ from edge_sfda.device.allocator import host_allocator, release_unused
 from edge_sfda.device.budget import Budget, first_to_die, parse_budget
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
+from edge_sfda.device.threads import sharing_cores_through
 from edge_sfda.errors import CheckFailedError, InputError, MissingDependencyError
 from edge_sfda.files import sha256
 from edge_sfda.progress import Progress, silent, tracked
-from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
-from edge_sfda_export.camera import Camera
+from edge_sfda.runs.workspace import MODEL_FILE, Workspace
+from edge_sfda_export.camera import Camera, frames_for
 from edge_sfda_export.drafts import Draft, Drafter
 from edge_sfda_export.file_names import TIMING_CACHE_FILE, FileNames
 from edge_sfda_export.memory_need import require_room
@@ -79,16 +80,18 @@ def export(
         if model is None:
             run = stack.enter_context(Workspace(Path(runs)).holding_latest())
             log.info("Exporting the run %s.", run)
-            model, images, out = run / MODEL_FILE, images or run / SAMPLE_FOLDER, out or run
-        if images is None or out is None:
+            model, out = run / MODEL_FILE, out or run
+        frames = Frames(images) if images else frames_for(run) if run else None
+        if frames is None or out is None:
             raise InputError("With --model, also give --images (frames from the camera) and --out (a folder).")
         names = FileNames(Path(out), main)
         optional.onnxruntime()  # without it nothing could be checked, so fail before the slow part
         stack.enter_context(first_to_die())
+        progress = stack.enter_context(sharing_cores_through(progress))
         stack.enter_context(host_allocator(release="large"))
-        budget = Budget(
-            asked, hardware if trt else torch.device("cpu"), stack.enter_context(PeakMemory()), resumable=False
-        )
+        for_gpu = trt or main == "fp16"
+        used = hardware if for_gpu or proposals == "fit" else torch.device("cpu")
+        budget = Budget(asked, used, stack.enter_context(PeakMemory()), resumable=False)
 
         def watched(stage: str, done: int, total: int) -> None:
             if not done:
@@ -96,18 +99,18 @@ def export(
             budget.check()
             progress(stage, done, total)
 
-        source, frames = load_model(model, options), Frames(images)
+        source = load_model(model, options)
         source = source.for_range(frames.fix_range(source.spec.pixel_range))
         camera = Camera(frames, calibrating=precision == "int8" or proposals == "fit")
-        require_room(source, camera.size, budget)
-        count, stock_count = _proposal_counts(source, proposals, camera, hardware, watched)
         try_fp16 = trt and precision is None and _has_fast_fp16(hardware)
-        for_gpu = trt or main == "fp16"
+        coarsest: Precision = "fp16" if try_fp16 else main
+        require_room(source, camera.size, coarsest, budget)
+        count, stock_count = _proposal_counts(source, proposals, camera, hardware, watched)
         drafter = Drafter(
             source,
             sha256(Path(model)) if Path(model).is_file() else None,
             camera,
-            "fp16" if try_fp16 else main,
+            coarsest,
             Economies(count, skip_empty=proposals == "fit" and not for_gpu),  # a GPU would wait at each branch
             count < stock_count,
             hardware,
@@ -115,7 +118,7 @@ def export(
             watched,
         )
         names.folder.mkdir(parents=True, exist_ok=True)
-        drafts = [drafter.onnx(names.main, main)]
+        drafts = [drafter.onnx(names.main, main, last=not try_fp16)]
         if trt:
             timing_cache = (Path(runs) if run else names.folder) / TIMING_CACHE_FILE
             try:

@@ -10,12 +10,14 @@ from edge_sfda.data.coco import coco_results
 from edge_sfda.data.frames import Frames, Sources, read_ahead
 from edge_sfda.data.label_formats import read_labels
 from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device.threads import sharing_cores_through
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.drawing import draw, encoded
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.evaluation.scoring import Scores, score
-from edge_sfda.files import claim_output_folder, replacing
+from edge_sfda.files import replacing
 from edge_sfda.progress import Progress, silent, tracked
+from edge_sfda.runs.outputs import claim_output_folder
 from edge_sfda_export.runners import open_runner
 
 DETECTIONS_FILE = "detections.json"
@@ -41,7 +43,7 @@ def evaluate(
 ) -> Scores:
     """Average precision of `model` on frames with COCO, Pascal VOC or YOLO labels."""
     truth = read_labels(Path(labels), Path(images))
-    with open_runner(model, options, device) as runner:
+    with sharing_cores_through(progress) as progress, open_runner(model, options, device) as runner:
         return score(runner, truth, progress)
 
 
@@ -59,7 +61,7 @@ def predict(
     frames, out = Frames(images), Path(out)
     if any(source.resolve().is_relative_to(out.resolve()) for source in frames.sources):
         raise InputError(f"--out {out} holds the frames themselves. Choose another folder.")
-    with open_runner(model, options, device) as runner:
+    with sharing_cores_through(progress) as progress, open_runner(model, options, device) as runner:
         claim_output_folder(out)
         frames.fix_range(runner.pixel_range)
         with replacing(out / DETECTIONS_FILE, private=True) as draft, draft.open("w") as file:

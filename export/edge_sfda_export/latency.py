@@ -17,7 +17,7 @@ from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.device import sensors
 from edge_sfda.device.allocator import release_unused
 from edge_sfda.device.memory import PeakMemory
-from edge_sfda.device.select import select_device
+from edge_sfda.device.threads import sharing_cores
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.runner import TorchRunner
 from edge_sfda.progress import Progress, silent, tracked
@@ -38,6 +38,7 @@ class Latency:
     provider: str
     frame_width: int
     frame_height: int
+    threads: int
     calls: int
     median_ms: float
     p95_ms: float
@@ -45,7 +46,7 @@ class Latency:
     fps: float
     load_seconds: float  # up to the first result
     peak_memory_bytes: int  # above what the process held before
-    gpu_memory_bytes: int
+    gpu_memory_bytes: int | None  # None where the library does not count it
     power_mode: str | None
     celsius: float | None
     watts: float | None
@@ -73,7 +74,8 @@ def bench(
     pixels = [frame for _, frame in frames.stream(spread(frames.paths, DISTINCT_FRAMES))]
     if not pixels:
         raise InputError(f"None of the frames sampled from {frames} is readable.")
-    rows = [_measure(model, pixels, calls, options, device, progress) for model in models]
+    with sharing_cores():  # the count is chosen once, so that the rows compare
+        rows = [_measure(model, pixels, calls, options, device, progress) for model in models]
     if pytorch := next((row for row in rows if row.provider.startswith(TorchRunner.PROVIDER)), None):
         rows = [replace(row, speed_up=pytorch.median_ms / row.median_ms) for row in rows]
     for row in rows:
@@ -93,7 +95,7 @@ def _measure(
     model: str | Path, frames: list[Tensor], calls: int, options: ModelOptions, device: str, progress: Progress
 ) -> Latency:
     release_unused()
-    gpu_free, memory = _free_on_gpu(device), PeakMemory()
+    memory = PeakMemory()
     held_before, started = memory.bytes, time.perf_counter()
     with memory:  # closed before the timing, which its thread would disturb
         runner = open_runner(model, options, device)
@@ -111,13 +113,14 @@ def _measure(
             milliseconds.append(1000 * (time.perf_counter() - start))
             if call % max(1, calls // POWER_READINGS) == 0 and (reading := sensors.watts()) is not None:
                 watts.append(reading)
-        gpu_bytes = max(0, gpu_free - _free_on_gpu(device, keep_cache=True))
+        gpu_bytes = runner.gpu_bytes()
     median, p95, p99 = np.percentile(milliseconds, [50, 95, 99]).tolist()
     return Latency(
         model=str(model),
         provider=runner.provider,
         frame_width=size[1],
         frame_height=size[0],
+        threads=torch.get_num_threads(),
         calls=calls,
         median_ms=median,
         p95_ms=p95,
@@ -130,11 +133,3 @@ def _measure(
         celsius=sensors.celsius(),
         watts=fmean(watts) if watts else None,
     )
-
-
-def _free_on_gpu(device: str, keep_cache: bool = False) -> int:
-    if select_device(device).type != "cuda":
-        return 0
-    if not keep_cache:
-        torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]

@@ -2,24 +2,47 @@
 
 import math
 
+from edge_sfda.adaptation.memory_plan import FLOOR_JITTER
 from edge_sfda.adaptation.workload import META, float_bytes
 from edge_sfda.detectors.model import Model
 from edge_sfda.device.budget import Budget, gigabytes
 from edge_sfda.errors import DoesNotFitError
 from edge_sfda.structures import Size
+from edge_sfda_export.parity import Precision
 
-# The tracer, the simplifier and ONNX Runtime each hold the weights in several forms. Both figures are measured.
-WEIGHT_COPIES = 10
-RUNTIME_BYTES = 100_000_000
+# The tracer and ONNX Runtime each hold the weights in several forms. These figures are measured.
+TRACING_COPIES, CHECKING_COPIES = 4.5, 2.6
+MORE_COPIES: dict[Precision, int] = {"fp32": 0, "fp16": 1, "int8": 2}
+RUNTIME_BYTES = 170_000_000
+REGION_COPIES = 2  # the graph also holds a table of all pairs of them
+FRAME_BYTES_PER_PIXEL = 37  # a few times as bytes, and two or three times as floats before it is resized
+# Allowances for ONNX Runtime on a GPU: its own cuDNN and cuBLAS handles, and scratch space.
+CUDA_PROVIDER_BYTES, CONVOLUTION_WORKSPACE_BYTES = 200_000_000, 128_000_000
 
 
-def require_room(model: Model, frame_size: Size, budget: Budget) -> None:
-    pixels = math.prod(model.detector(META).input_size(frame_size))
+def require_room(model: Model, frame_size: Size, precision: Precision, budget: Budget) -> None:
     weights = float_bytes(model.weights.values())
-    needed = budget.floor + RUNTIME_BYTES + WEIGHT_COPIES * weights + int(model.footprint.looking * pixels)
+    tracing = TRACING_COPIES * weights + _map_bytes(model, frame_size)
+    checking = CHECKING_COPIES * weights + _pass_bytes(model, frame_size)
+    needed = budget.floor + RUNTIME_BYTES + MORE_COPIES[precision] * weights + int(max(tracing, checking))
     if needed > budget.limit:
+        needed += FLOOR_JITTER
         raise DoesNotFitError(
             f"Exporting this model takes about {gigabytes(needed)}, and only {gigabytes(budget.limit)} may be used. "
             "Free some memory, or raise --memory-budget.",
             smallest_budget_bytes=needed,
         )
+
+
+def gpu_arena_bytes(model: Model, frame_size: Size, graph_bytes: int) -> int:
+    """The most that ONNX Runtime may take for tensors on the GPU. It is generous, as no device has measured it."""
+    return 2 * (graph_bytes + _pass_bytes(model, frame_size)) + CONVOLUTION_WORKSPACE_BYTES
+
+
+def _map_bytes(model: Model, frame_size: Size) -> int:
+    return int(model.footprint.looking * math.prod(model.detector(META).input_size(frame_size)))
+
+
+def _pass_bytes(model: Model, frame_size: Size) -> int:
+    regions = REGION_COPIES * model.detector(META).stock_regions * model.footprint.region
+    return max(_map_bytes(model, frame_size) + regions, FRAME_BYTES_PER_PIXEL * math.prod(frame_size))

@@ -46,8 +46,20 @@ class Graph:
 
 
 def trace(model: Model, frame_size: Size, economies: Economies) -> Graph:
-    import onnxslim  # slow to import, and only export needs it
+    traced, output_weights, can_pool_smoothly = _traced(model, frame_size, economies)
+    release_unused()  # each step holds several copies of the weights
+    proto = onnx.load_from_string(traced)
+    del traced
+    proto = _slimmed(proto)
+    release_unused()
+    proto.ir_version = IR_VERSION
+    facts = {CLASSES_KEY: model.spec.classes, PIXEL_RANGE_KEY: model.spec.pixel_range}
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in facts.items()})
+    return Graph(proto, output_weights, can_pool_smoothly)
 
+
+def _traced(model: Model, frame_size: Size, economies: Economies) -> tuple[bytes, frozenset[str], bool]:
+    """With the TorchScript exporter. docs/export.md says why."""
     network = model.detector(torch.device("cpu")).static_graph(frame_size, economies).requires_grad_(False)
     blank = torch.zeros(1, *frame_size, 3, dtype=torch.uint8)
     traced = io.BytesIO()
@@ -63,13 +75,19 @@ def trace(model: Model, frame_size: Size, economies: Economies) -> Graph:
             opset_version=OPSET,
             dynamo=False,
         )
-    proto = onnx.load_from_string(traced.getvalue())
-    traced.close()
-    release_unused()  # each step holds several copies of the weights
-    proto = onnxslim.slim(proto)
-    proto.ir_version = IR_VERSION
-    facts = {CLASSES_KEY: model.spec.classes, PIXEL_RANGE_KEY: model.spec.pixel_range}
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in facts.items()})
     exact = {parameter for layer in network.output_layers for parameter in layer.parameters()}
     names = [name for name, parameter in network.named_parameters(remove_duplicate=False) if parameter in exact]
-    return Graph(proto, frozenset(names), network.can_pool_smoothly)
+    return traced.getvalue(), frozenset(names), network.can_pool_smoothly
+
+
+def _slimmed(proto: onnx.ModelProto) -> onnx.ModelProto:
+    import onnxslim  # slow to import, and only export needs it
+    from onnxslim.core.pattern.registry import get_fusion_patterns
+
+    # Its global matchers remember the last nodes that they saw, and with those two copies of the weights.
+    states = [(matcher, vars(matcher).copy()) for group in get_fusion_patterns().values() for matcher in group]
+    try:
+        return onnxslim.slim(proto)
+    finally:
+        for matcher, state in states:
+            matcher.__dict__ = state

@@ -1,8 +1,11 @@
 """Does an exported file find the same boxes as stock PyTorch, on real frames?"""
 
 import math
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
+from tempfile import SpooledTemporaryFile
 from typing import Literal
 
 import torch
@@ -10,13 +13,14 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from edge_sfda.evaluation.runner import Runner
-from edge_sfda.structures import Detections
+from edge_sfda.structures import Detections, size_of
 
 Precision = Literal["fp32", "fp16", "int8"]
 
 SAME_PLACE = 0.5  # pixels
 EMPTY_FRAMES = 2
-REFERENCE_BYTES = 200_000_000  # of frames held in memory
+REFERENCE_BYTES = 200_000_000  # of all the frames that a check uses
+LARGEST_IN_MEMORY = 500_000  # bytes of one
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,23 @@ class Parity:
     provider: str | None = None  # that ran the file
 
 
-@dataclass(frozen=True)
 class Reference:
-    frame: Tensor
-    found: Detections
+    """A frame and what was found in it. A large frame waits in a temporary file, as cameras overwrite theirs."""
+
+    def __init__(self, frame: Tensor, found: Detections) -> None:
+        self.found, self._shape = found, (*size_of(frame), 3)
+        self._pixels = SpooledTemporaryFile(LARGEST_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._pixels.close)
+        for row in frame.permute(1, 2, 0).numpy():  # so that no second copy is ever whole
+            self._pixels.write(row.tobytes())
+
+    @property
+    def frame(self) -> Tensor:
+        self._pixels.seek(0)
+        pixels = torch.empty(self._shape, dtype=torch.uint8)
+        for row in pixels.numpy():
+            row.data.cast("B")[:] = self._pixels.read(row.nbytes)
+        return pixels.permute(2, 0, 1)
 
 
 def collect_references(runner: Runner, frames: Iterable[Tensor], tolerance: Tolerance) -> list[Reference]:
@@ -60,11 +77,11 @@ def collect_references(runner: Runner, frames: Iterable[Tensor], tolerance: Tole
     with_boxes: list[Reference] = []
     empty: list[Reference] = []
     for frame in frames:
-        reference = Reference(frame, runner.infer(frame))
-        if len(reference.found.above(tolerance.above)):
-            with_boxes.append(reference)
+        found = runner.infer(frame)
+        if len(found.above(tolerance.above)):
+            with_boxes.append(Reference(frame, found))
         elif len(empty) < EMPTY_FRAMES:
-            empty.append(reference)
+            empty.append(Reference(frame, found))
         if len(with_boxes) >= min(tolerance.frames, REFERENCE_BYTES / frame.nbytes):
             break
     return with_boxes + empty
@@ -72,8 +89,8 @@ def collect_references(runner: Runner, frames: Iterable[Tensor], tolerance: Tole
 
 def check_parity(runner: Runner, references: list[Reference], tolerance: Tolerance) -> Parity:
     # A black frame ties all its scores, so its boxes cannot be compared. They must still be numbers.
-    black = [torch.zeros_like(reference.frame) for reference in references[:1]]
-    results = [runner.infer(frame) for frame in (*(reference.frame for reference in references), *black)]
+    black = (reference.frame.zero_() for reference in references[:1])
+    results = list(map(runner.infer, chain((reference.frame for reference in references), black)))
     if not all(found.boxes.isfinite().all() and found.scores.isfinite().all() for found in results):
         return Parity("failed", "it returns NaN or infinity", runner.provider)
     gaps = mutual_score_gaps([reference.found for reference in references], results, tolerance)

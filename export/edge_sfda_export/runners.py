@@ -6,14 +6,16 @@ from pathlib import Path
 import torch
 
 from edge_sfda import optional
+from edge_sfda.detectors.class_names import complete_classes
 from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, complete_classes
+from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.device.cuda_provider import has_cuda_provider
 from edge_sfda.device.select import select_device
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.evaluation.runner import Runner, TorchRunner
 from edge_sfda_export.engine_runner import REBUILD, EngineRunner, this_platform
 from edge_sfda_export.manifest import read_manifest, why_stale
-from edge_sfda_export.onnx_runner import OnnxRunner, has_cuda_provider
+from edge_sfda_export.onnx_runner import OnnxRunner
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +30,14 @@ def open_runner(model: str | Path, options: ModelOptions = NO_OPTIONS, device: s
         raise InputError(f"The model {path} does not exist. `edge-sfda export` writes it.")
     runner = _open_onnx(path, hardware, device == "auto") if kind == ".onnx" else _open_engine(path, hardware)
     if options.classes:
-        runner.classes = complete_classes(options.classes, len(runner.classes), str(path))
+        runner.classes = complete_classes(options.classes, len(runner.classes), str(path), before=runner.classes)
     runner.pixel_range = options.pixel_range or runner.pixel_range
     return runner
 
 
 def _open_onnx(path: Path, device: torch.device, any_device: bool) -> Runner:
     if any_device and device.type == "cuda" and not has_cuda_provider():
-        log.warning("This build of ONNX Runtime has no GPU support, so %s runs on the CPU.", path)
+        log.warning("ONNX Runtime cannot use the GPU, so %s runs on the CPU. See `edge-sfda doctor`.", path)
         device = torch.device("cpu")
     return OnnxRunner(path, device)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import onnx
 import torch
-from torch import Tensor
 
 from edge_sfda.data.batching import batched
 from edge_sfda.device.allocator import release_unused
@@ -41,7 +40,7 @@ class Quantised(NamedTuple):
 def quantise(exact: Graph, smooth: Graph | None, camera: Camera, progress: Progress) -> Quantised:
     """`smooth` is the same model with smooth pooling, which is taken if the frames allow it."""
     progress("Calibrating", 0, 1)
-    with OnnxRunner(exact.proto.SerializeToString(), torch.device("cpu")) as runner:
+    with OnnxRunner(exact.proto.SerializeToString(), torch.device("cpu"), lean=True) as runner:
         references = collect_references(runner, camera.frames(camera.calibration_paths), TOLERANCE)
     if sum(len(reference.found.above(TOLERANCE.above)) for reference in references) < TOLERANCE.fewest_boxes:
         raise InputError(
@@ -59,10 +58,10 @@ def quantise(exact: Graph, smooth: Graph | None, camera: Camera, progress: Progr
 
     count = len(groups)
     if not _holds(with_int8(groups), references):
-        frames = [reference.frame for reference in references[:RANKING_FRAMES]]
-        in_float, harm = _detections(graph.proto, frames), {}
+        few = references[:RANKING_FRAMES]
+        in_float, harm = _detections(graph.proto, few), {}
         for group in tracked(groups, len(groups), "Trying each layer in int8", progress):
-            gaps = mutual_score_gaps(in_float, _detections(with_int8([group]), frames), FAINT_BOXES_TOO)
+            gaps = mutual_score_gaps(in_float, _detections(with_int8([group]), few), FAINT_BOXES_TOO)
             # Capped, or the odd box that flips would drown the steady drift of all the others.
             harm[group[0]] = float(gaps.clamp(max=TOLERANCE.score).mean()) ** 2 / sum(work[name] for name in group)
         groups.sort(key=lambda group: harm[group[0]])
@@ -88,12 +87,12 @@ def _worthwhile_work(graph: Graph) -> dict[str, int]:
 
 
 def _holds(proto: onnx.ModelProto, references: list[Reference]) -> bool:
-    found = _detections(proto, [reference.frame for reference in references])
+    found = _detections(proto, references)
     gaps = mutual_score_gaps([reference.found for reference in references], found, TOLERANCE)
     return bool((gaps <= TOLERANCE.score).double().mean() >= REQUIRED_SHARE)
 
 
-def _detections(proto: onnx.ModelProto, frames: list[Tensor]) -> list[Detections]:
+def _detections(proto: onnx.ModelProto, references: list[Reference]) -> list[Detections]:
     release_unused()
-    with OnnxRunner(proto.SerializeToString(), torch.device("cpu")) as runner:
-        return [runner.infer(frame) for frame in frames]
+    with OnnxRunner(proto.SerializeToString(), torch.device("cpu"), lean=True) as runner:
+        return [runner.infer(reference.frame) for reference in references]
