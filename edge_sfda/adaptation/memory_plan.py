@@ -1,6 +1,6 @@
 """Choosing the fastest way to run that fits the memory budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edge_sfda.adaptation.workload import Layout, Workload
@@ -9,6 +9,8 @@ from edge_sfda.errors import DoesNotFitError
 from edge_sfda.structures import State
 
 FLOOR_JITTER = 25_000_000  # bytes by which the floor may differ in the next process
+# A run is held to its plan by trimming its heap, which takes a fifth of its time when the fit is tight.
+HEAP_ROOM = 0.35  # of its need, where the budget allows
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def choose_plan(workload: Workload[Any], budget: Budget, earlier: State | None =
         plans = [plan for plan in plans if plan.compromises == earlier["compromises"]] or plans
         plans.sort(key=lambda plan: plan.layout != Layout(**earlier["layout"]))
     if fitting := [plan for plan in plans if plan.expected_bytes <= budget.limit]:
-        return fitting[0]
+        plan = fitting[0]
+        room = HEAP_ROOM * (plan.expected_bytes - budget.floor) * (plan.layout.release == "none")
+        return replace(plan, expected_bytes=min(budget.limit, plan.expected_bytes + int(room)))
     smallest = min(plan.expected_bytes for plan in plans)
     whole = min((plan.expected_bytes for plan in plans if not plan.compromises), default=0)
     shortage = (

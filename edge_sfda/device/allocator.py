@@ -13,7 +13,7 @@ from edge_sfda.device.memory import resident_bytes
 _GLIBC = ctypes.CDLL("libc.so.6")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 USUAL_MMAP_MAX = 65536
-TRIM_MARGIN = 70_000_000  # more than a process can touch between two samples of its memory
+TRIM_MARGIN = 50_000_000  # more than a process can touch between two samples of its memory
 WORTH_TRIMMING = 8_000_000
 
 Release = Literal["none", "large", "all"]

@@ -36,16 +36,16 @@ def challenge(
     hardware = select_device(device)
     with (
         first_to_die(),
-        host_allocator(release="all"),
+        host_allocator(release="large"),
         PeakMemory() as peak,
         sharing_cores_through(progress) as progress,
     ):
         budget = Budget(memory_budget, hardware, peak, resumable=False)
         try:
-            incumbent = load_model(current / MODEL_FILE).arranged(hardware)
+            incumbent = load_model(current / MODEL_FILE).arranged(hardware, compact=True)
         except InputError as error:
             return Decision(True, f"Promoted {run}, as the model in service is damaged. {error}")
-        challenger = load_model(run / MODEL_FILE).arranged(hardware)
+        challenger = load_model(run / MODEL_FILE).arranged(hardware, compact=True)
         if change := _changed_description(challenger, incumbent, run in kept_source):
             return Decision(True, f"Promoted {run}: {change}.")
         if {run, current} <= kept_source and ancestry.parent(run) == ancestry.parent(current):

@@ -31,7 +31,6 @@ from edge_sfda_export.parity import (
     TOLERANCES,
     Parity,
     Precision,
-    Reference,
     Tolerance,
     check_parity,
     collect_references,
@@ -64,9 +63,15 @@ class Drafter:
     budget: Budget
     progress: Progress
 
+    def __post_init__(self) -> None:
+        self.progress("Running PyTorch", 0, 1)
+        with TorchRunner(self.model, CPU) as runner:
+            frames = self.camera.frames(self.camera.check_paths)
+            self._references = collect_references(runner, frames, self._tolerance(self.precision))
+
     def onnx(self, path: Path, precision: Precision, last: bool = True) -> Draft:
-        """The `last` one frees the graph before its check."""
-        references, graph = self._references, self._graph
+        """The `last` one frees the graph, and empties the model, before its check."""
+        graph = self._graph
         proto, sensitive = graph.proto, tuple[str, ...]()
         if precision == "fp16":
             self._require_room_in_fp16(path)
@@ -75,14 +80,13 @@ class Drafter:
             smoothed = self._trace(smooth_pooling=True) if graph.can_pool_smoothly else None
             proto, graph, sensitive = quantise(graph, smoothed, self.camera, self.progress)
         content = with_branches(proto, graph.flags).SerializeToString()
-        inputs, outputs, smooth_pooling = (
-            layouts(proto.graph.input),
-            layouts(proto.graph.output),
-            graph is not self._graph,
-        )
+        inputs, outputs = layouts(proto.graph.input), layouts(proto.graph.output)
+        smooth_pooling = graph is not self._graph
+        arena = gpu_arena_bytes(self.model, self.camera.size, len(content))
         del proto, graph
         if last:
             del self._graph
+            self.model.weights.clear()
         release_unused()
         manifest = Manifest(
             sha256=sha256(content).hexdigest(),
@@ -97,7 +101,7 @@ class Drafter:
             proposals=self.economies.proposals,
             smooth_pooling=smooth_pooling,
             sensitive_layers=sensitive,
-            parity=self._check_onnx(path, content, references, precision),
+            parity=self._check_onnx(path, content, precision, arena),
             versions=versions(),
         )
         return Draft(path, content, manifest)
@@ -110,7 +114,7 @@ class Drafter:
         if on_gpu:
             runner = EngineRunner(content, self.model.spec.classes, trt)
             with self.budget.counting(runner.gpu_bytes()):
-                parity = self._check(path, runner, self._references, source.manifest.precision)
+                parity = self._check(path, runner, source.manifest.precision)
         manifest = replace(
             source.manifest,
             sha256=sha256(content).hexdigest(),
@@ -120,13 +124,6 @@ class Drafter:
             platform=this_platform(trt),
         )
         return Draft(path, content, manifest)
-
-    @cached_property
-    def _references(self) -> list[Reference]:
-        self.progress("Running PyTorch", 0, 1)
-        with TorchRunner(self.model, CPU) as runner:
-            frames = self.camera.frames(self.camera.check_paths)
-            return collect_references(runner, frames, self._tolerance(self.precision))
 
     @cached_property
     def _graph(self) -> Graph:
@@ -139,20 +136,19 @@ class Drafter:
     def _tolerance(self, precision: Precision) -> Tolerance:
         return TOLERANCES[precision].with_fewer_proposals() if self.trimmed else TOLERANCES[precision]
 
-    def _check_onnx(self, path: Path, content: bytes, references: list[Reference], precision: Precision) -> Parity:
+    def _check_onnx(self, path: Path, content: bytes, precision: Precision, arena: int) -> Parity:
         """A CPU computes float16 layers in float32, which hides some rounding, so a GPU that has room takes those."""
-        arena = gpu_arena_bytes(self.model, self.camera.size, len(content))
         on_gpu = arena + CUDA_PROVIDER_BYTES
         if precision == "fp16" and self.device.type == "cuda" and self.budget.left() > on_gpu and has_cuda_provider():
             with self.budget.counting(on_gpu):
                 runner = OnnxRunner(content, self.device, lean=True, gpu_limit=arena)
-                return self._check(path, runner, references, precision)
-        return self._check(path, OnnxRunner(content, CPU, lean=True), references, precision)
+                return self._check(path, runner, precision)
+        return self._check(path, OnnxRunner(content, CPU, lean=True), precision)
 
-    def _check(self, path: Path, runner: Runner, references: list[Reference], precision: Precision) -> Parity:
+    def _check(self, path: Path, runner: Runner, precision: Precision) -> Parity:
         self.progress(f"Checking {path.name}", 0, 1)
         with runner:
-            parity = check_parity(runner, references, self._tolerance(precision))
+            parity = check_parity(runner, self._references, self._tolerance(precision))
         if parity.status == "failed":
             hint = " Allow more --proposals." if self.trimmed else ""
             raise CheckFailedError(f"{path} fails its check: {parity.detail}.{hint}")

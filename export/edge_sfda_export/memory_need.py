@@ -5,15 +5,16 @@ import math
 from edge_sfda.adaptation.memory_plan import FLOOR_JITTER
 from edge_sfda.adaptation.workload import META, float_bytes
 from edge_sfda.detectors.model import Model
+from edge_sfda.device.allocator import release_unused
 from edge_sfda.device.budget import Budget, gigabytes
 from edge_sfda.errors import DoesNotFitError
 from edge_sfda.structures import Size
 from edge_sfda_export.parity import Precision
 
 # The tracer and ONNX Runtime each hold the weights in several forms. These figures are measured.
-TRACING_COPIES, CHECKING_COPIES = 4.5, 2.6
+TRACING_COPIES, CHECKING_COPIES = 4.5, 1.8
 MORE_COPIES: dict[Precision, int] = {"fp32": 0, "fp16": 1, "int8": 2}
-RUNTIME_BYTES = 170_000_000
+RUNTIME_BYTES = 140_000_000
 REGION_COPIES = 2  # the graph also holds a table of all pairs of them
 FRAME_BYTES_PER_PIXEL = 37  # a few times as bytes, and two or three times as floats before it is resized
 # Allowances for ONNX Runtime on a GPU: its own cuDNN and cuBLAS handles, and scratch space.
@@ -24,7 +25,10 @@ def require_room(model: Model, frame_size: Size, precision: Precision, budget: B
     weights = float_bytes(model.weights.values())
     tracing = TRACING_COPIES * weights + _map_bytes(model, frame_size)
     checking = CHECKING_COPIES * weights + _pass_bytes(model, frame_size)
-    needed = budget.floor + RUNTIME_BYTES + MORE_COPIES[precision] * weights + int(max(tracing, checking))
+    # What the process holds now, since loading a model pages in more of the libraries than the floor shows.
+    release_unused()
+    held = budget.limit - budget.left() - sum(each.nbytes for each in model.weights.values())
+    needed = held + RUNTIME_BYTES + MORE_COPIES[precision] * weights + int(max(tracing, checking))
     if needed > budget.limit:
         needed += FLOOR_JITTER
         raise DoesNotFitError(
