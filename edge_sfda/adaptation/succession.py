@@ -16,7 +16,7 @@ from edge_sfda.errors import InputError
 from edge_sfda.runs.workspace import HELD_OUT_FOLDER, SAMPLE_FOLDER
 
 # Where each model wins on its own frames, the one in service stays unless it loses by this many times more.
-OUTWEIGHING = 2.0
+OUTWEIGHING = 1.5
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def keep_shipped_model(workspace: Workspace, memory_budget: int | None, device: 
     try:
         if shipped.exists() and shipped not in workspace.servable():
             raise InputError(f"edge-sfda did not make {shipped}. Move it away.")
-        source = _find_source(ancestry.parent(first), ancestry.summaries[first])
+        source = _find_source(ancestry.parent(first), ancestry.summaries[first], workspace)
         shutil.rmtree(draft, ignore_errors=True)
         make_own_folder(draft)
         _copy_source(source, current, draft)
@@ -72,13 +72,14 @@ def _stands_in_for(shipped: Path, current: Path, ancestry: Ancestry) -> bool:
     return same_input and served(shipped) >= served(current) and not changed_files(shipped)
 
 
-def _find_source(parent: Path | None, adapted: Summary) -> Path | str:
+def _find_source(parent: Path | None, adapted: Summary, workspace: Workspace) -> Path | str:
     """The file that a run was adapted from, or the name of a published model."""
     given: str = adapted.inputs.get("model", "")
     if given.startswith(PUBLISHED_PREFIX):
         return given
     places = [parent / MODEL_FILE] if parent else []
-    for file in (*places, *map(Path, adapted.absolute_paths.get("model", [])), Path(given)):
+    places += map(Path, adapted.absolute_paths.get("model", []))
+    for file in (*places, Path(given), workspace.root.parent / given):  # a record may have only a relative path
         if file.is_file() and sha256(file) == adapted.inputs.get("model_sha256"):
             return file
     raise InputError(f"{given} has changed or gone since it was adapted.")
