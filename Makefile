@@ -24,5 +24,5 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --no-compile --editable ".[onnxruntime,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[onnxruntime,ultralytics,transformers,dev]"
 	touch $@

@@ -17,12 +17,12 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 from torchvision.models import get_model
 
-from edge_sfda.data.frames import Frames, spread
-from edge_sfda.detectors.model import load_model
+from edge_sfda.data.frames.collection import Frames, spread
 from edge_sfda.errors import EdgeSfdaError
+from edge_sfda.models.registry import load_model
 from edge_sfda_export import evaluate, export
-from edge_sfda_export.onnx_runner import session_options
-from edge_sfda_export.runners import open_runner
+from edge_sfda_export.runners.onnx_runner import session_options
+from edge_sfda_export.runners.opening import open_runner
 
 EXPORTS = {
     "fp32": {},

@@ -12,13 +12,13 @@ from statistics import fmean
 
 from edge_sfda import ModelOptions, SigmaSettings, adapt, train
 from edge_sfda.adaptation.recipes import PAPER, RECIPES
-from edge_sfda.adaptation.schedule import Schedule
-from edge_sfda.data.coco import read_coco
+from edge_sfda.data.labels.coco import read_coco
+from edge_sfda.engine.schedule import Schedule
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.average_precision import average_precision
 from edge_sfda.evaluation.scoring import detect_labelled
 from edge_sfda.training.recipes import Training
-from edge_sfda_export.runners import open_runner
+from edge_sfda_export.runners.opening import open_runner
 from public_data import CITYSCAPES_IDS, KITTI, SIM10K, Subset, cityscapes, listed
 from voc07 import voc07_precision
 

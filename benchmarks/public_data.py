@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from edge_sfda.data.voc import parse_voc
+from edge_sfda.data.labels.voc import parse_voc
 from edge_sfda.errors import InputError
 from edge_sfda.files import replacing
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from edge_sfda.data.frames import Frames, spread
-from edge_sfda.data.stills import read_frame
-from edge_sfda.detectors.model import load_model
+from edge_sfda.data.frames.collection import Frames, spread
+from edge_sfda.data.frames.stills import read_frame
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
+from edge_sfda.models.registry import load_model
 from edge_sfda_cli.scenes import draw_scene
 from random_model import save_random_model
 

@@ -13,14 +13,14 @@ import torch
 
 import shifts
 from edge_sfda import adapt
-from edge_sfda.adaptation.contest import Contest
-from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
-from edge_sfda.data.coco import read_coco
-from edge_sfda.data.frames import Frames
-from edge_sfda.detectors.model import Model
+from edge_sfda.data.batching import PIXELS_PER_PASS, MicroBatcher
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.data.labels.coco import read_coco
 from edge_sfda.device.select import select_device
 from edge_sfda.evaluation.average_precision import Truth, average_precision
+from edge_sfda.gate.selection import ModelSelector
 from edge_sfda.methods.views import PLAIN, input_images, look
+from edge_sfda.models.model import Model
 from edge_sfda.structures import rescale_boxes
 from edge_sfda_export import evaluate
 from variants import VARIANTS, ruined_models
@@ -74,7 +74,7 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
     row, model = dict(vars(trial)), shift.model
     with tempfile.TemporaryDirectory() as runs:
         if trial.variant != "source":
-            with mock.patch.object(Contest, "enter", autospec=True, side_effect=Contest.enter) as entered:
+            with mock.patch.object(ModelSelector, "enter", autospec=True, side_effect=ModelSelector.enter) as entered:
                 run = adapt(
                     model, shift.adapt, runs=runs, recipe=VARIANTS[trial.variant], device=args.device, seed=trial.seed
                 )
@@ -88,13 +88,13 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
         log.write(json.dumps(row) + "\n")
 
 
-def _audit(contest: Contest, shift: shifts.Shift, device: str) -> list[dict]:
-    source = contest.source.model
-    contest.enter(ruined_models(source), "ruined models")
+def _audit(selector: ModelSelector, shift: shifts.Shift, device: str) -> list[dict]:
+    source = selector.source.model
+    selector.enter(ruined_models(source), "ruined models")
     base = _quick_score(source, shift, device)
     return [
         {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(entry.model, shift, device) - base}
-        for entry in contest.entries
+        for entry in selector.entries
     ]
 
 
@@ -102,7 +102,7 @@ def _quick_score(model: Model, shift: shifts.Shift, device: str) -> float:
     """mAP50 from batched inference, for the many models that are never saved."""
     labels, detector = read_coco(shift.labels, shift.test), model.detector(select_device(device))
     images = input_images(detector, Frames(shift.test), [frame.path for frame in labels.frames])
-    passes = Passes(PIXELS_PER_PASS[detector.device.type])
+    passes = MicroBatcher(PIXELS_PER_PASS[detector.device.type])
     found = [each for each, _ in look(detector, (image for _, image in images), PLAIN, passes)]
     class_of = labels.class_of_category(model.spec.classes)
     truths = [

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER, RECIPES
-from edge_sfda.detectors.model import Model
 from edge_sfda.methods.views import PLAIN
+from edge_sfda.models.model import Model
 
 ABLATIONS = {
     "no-graph": replace(DEFAULT, graph=None),
@@ -23,7 +23,7 @@ VARIANTS = RECIPES | ABLATIONS
 
 
 def ruined_models(source: Model) -> dict[str, Model]:
-    dice = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
 
     def shifted(layer: str, rows: int | slice, amount: float) -> Model:
         key = f"roi_heads.box_predictor.{layer}.bias"
@@ -32,7 +32,7 @@ def ruined_models(source: Model) -> dict[str, Model]:
         return replace(source, weights=source.weights | {key: bias})
 
     shaken = {
-        key: value.float() * (1 + 0.15 * torch.randn(value.shape, generator=dice)).to(value.device)
+        key: value.float() * (1 + 0.15 * torch.randn(value.shape, generator=rng)).to(value.device)
         for key, value in source.weights.items()
         if value.dim() == 4
     }

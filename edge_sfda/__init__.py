@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from edge_sfda.adaptation.adapt import adapt
-    from edge_sfda.adaptation.job import Run
-    from edge_sfda.detectors.spec import ModelOptions
     from edge_sfda.device.doctor import doctor
+    from edge_sfda.engine.results import Run
     from edge_sfda.methods.sigma.settings import SigmaSettings
+    from edge_sfda.models.spec import ModelOptions
     from edge_sfda.runs.serving import rollback
     from edge_sfda.training.train import train
 
 __all__ = ["ModelOptions", "Run", "SigmaSettings", "adapt", "doctor", "rollback", "train"]
 
 _HOMES = {
-    "ModelOptions": "detectors.spec",
-    "Run": "adaptation.job",
+    "ModelOptions": "models.spec",
+    "Run": "engine.results",
     "SigmaSettings": "methods.sigma.settings",
     "adapt": "adaptation.adapt",
     "doctor": "device.doctor",

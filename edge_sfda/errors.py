@@ -17,7 +17,7 @@ class UnreadableFrameError(InputError):
         self.path, self.cause = path, cause
 
     def __reduce__(self) -> tuple[type, tuple[object, str]]:
-        """So that it can pass between the processes of a crew."""
+        """So that it can pass between the processes of a process group."""
         return type(self), (self.path, self.cause)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,17 +31,30 @@ def make_own_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False, folder: bool = False) -> Iterator[Path]:
     """Yield a draft path that becomes `path`, in one step, only if the block succeeds."""
     draft = path.with_name(DRAFTS.replace("*", f"{path.name}.{os.getpid()}"))
     try:
-        draft.touch(0o600 if private else 0o666)
+        if folder:
+            draft.mkdir(0o700 if private else 0o777)
+        else:
+            draft.touch(0o600 if private else 0o666)
         yield draft
-        sync(draft)
+        for written in (*draft.rglob("*"), draft) if folder else (draft,):
+            sync(written)
+        if folder:  # a rename cannot replace one
+            remove(path)
         draft.replace(path)
         sync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -58,9 +72,14 @@ def write_json(path: Path, content: object, private: bool = False) -> None:
 
 
 def save_tensors(path: Path, content: object) -> None:
+    with replacing(path) as draft:
+        write_tensors(draft, content)
+
+
+def write_tensors(path: Path, content: object) -> None:
     import torch  # late: commands that only read JSON need not wait for it
 
-    with replacing(path) as draft, draft.open("wb") as file:
+    with path.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind its failure to close the archive
@@ -81,6 +100,10 @@ def read_json(path: Path, schema: type[T], what: str) -> T:
 
 
 def sha256(path: Path) -> str:
+    """Of a file, or of the names and contents of the visible files that lie directly in a folder."""
+    if path.is_dir():
+        files = sorted(each for each in path.iterdir() if each.is_file() and not each.name.startswith("."))
+        return hashlib.sha256(json.dumps([(each.name, sha256(each)) for each in files]).encode()).hexdigest()
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

@@ -4,8 +4,8 @@ Used throughout the project:
     frame   uint8 (3, H, W), RGB, as the camera wrote it
     image   (3, h, w) at the detector's input size; 0..255 while stored, float32 in 0..1 when it goes in
     boxes   float32 (N, 4) as x1, y1, x2, y2, in pixels of the frame or image that they belong to
-    labels  int64 (N,), indices into the class list, where 0 is the background
-    R, D, K numbers of regions, feature channels and classes (background included)
+    labels  int64 (N,), indices into the class list. 0 means no object, whether or not a network has an output for that
+    R, D, K numbers of regions, feature channels and classes (no object included)
 
 Boxes, scores and labels live on the CPU, where a few dozen rows cost no GPU launches or waits.
 Images, features and logits live on the detector's device.
@@ -32,6 +32,10 @@ def size_of(picture: Tensor) -> Size:
 
 def rescale_boxes(boxes: Tensor, old: Size, new: Size) -> Tensor:
     return boxes * boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
+
+
+def clip_boxes(boxes: Tensor, size: Size) -> Tensor:
+    return torch.minimum(boxes.relu(), boxes.new_tensor([size[1], size[0]] * 2))
 
 
 def row_shares(counts: list[int]) -> Tensor:
@@ -99,6 +103,10 @@ class Instances:
 
     def to(self, device: torch.device) -> Instances:
         return Instances(self.regions, self.features.to(device), self.logits.to(device))
+
+    @staticmethod
+    def none(device: torch.device) -> Instances:
+        return Instances(torch.zeros(0, 4), torch.zeros(0, 0, device=device), torch.zeros(0, 0, device=device))
 
     @staticmethod
     def join(parts: list[Instances]) -> Instances:

@@ -11,13 +11,13 @@ from filelock import FileLock
 from hypothesis import settings
 
 from custom_models import save_custom
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Economies
 from edge_sfda.device import headroom, sensors
-from edge_sfda.device.budget import Budget
+from edge_sfda.memory.budget import Budget
+from edge_sfda.models.interface import ExportOptions
+from edge_sfda.models.registry import load_model
 from edge_sfda_cli.main import run
 from edge_sfda_cli.scenes import write_scenes
-from edge_sfda_export.onnx_graph import trace
+from edge_sfda_export.onnx.graph import trace
 from helpers import MOBILE, save_random_model
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -71,7 +71,7 @@ def fcos(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def graphs(random_models):
-    return cache(lambda arch: trace(load_model(random_models(arch)), (96, 160), Economies(smooth_pooling=True)))
+    return cache(lambda arch: trace(load_model(random_models(arch)), (96, 160), ExportOptions(smooth_pooling=True)))
 
 
 @pytest.fixture(scope="session")

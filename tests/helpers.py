@@ -6,14 +6,14 @@ from torchvision.models import get_model
 from torchvision.transforms.functional import pil_to_tensor
 
 import random_model
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.batching import PIXELS_PER_PASS, Passes
-from edge_sfda.device.budget import Budget
+from edge_sfda.data.batching import PIXELS_PER_PASS, MicroBatcher
 from edge_sfda.device.memory import PeakMemory
+from edge_sfda.engine.context import RunContext
+from edge_sfda.memory.budget import Budget
 from edge_sfda.progress import silent
 from edge_sfda.structures import Detections
 from edge_sfda_cli.scenes import draw_scene
-from edge_sfda_export.engine_build import build_engine
+from edge_sfda_export.tensorrt.build import build_engine
 
 MOBILE = "fasterrcnn_mobilenet_v3_large_320_fpn"
 RESNET = "fasterrcnn_resnet50_fpn"
@@ -38,8 +38,8 @@ def save_random_model(path, arch, classes=CLASSES):
     )
 
 
-def bench(device=CPU):
-    return Workbench(device, Passes(PIXELS_PER_PASS[device.type]))
+def run_context(device=CPU):
+    return RunContext(device, MicroBatcher(PIXELS_PER_PASS[device.type]))
 
 
 def build_with_rtx(content, progress=silent):
@@ -53,8 +53,8 @@ def detections(*rows):
 
 
 def random_boxes(count, extent, seed):
-    dice = torch.Generator().manual_seed(seed)
-    corners = torch.rand(count, 2, 2, generator=dice).sort(1).values * torch.tensor(extent)
+    rng = torch.Generator().manual_seed(seed)
+    corners = torch.rand(count, 2, 2, generator=rng).sort(1).values * torch.tensor(extent)
     return corners.flatten(1)
 
 

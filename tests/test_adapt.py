@@ -12,9 +12,9 @@ from PIL import Image
 from edge_sfda import adapt
 from edge_sfda.adaptation import gated
 from edge_sfda.adaptation.recipes import PAPER
-from edge_sfda.detectors.model import load_model
 from edge_sfda.errors import DivergedError
 from edge_sfda.files import sha256
+from edge_sfda.models.registry import load_model
 from edge_sfda.runs.workspace import Workspace
 from helpers import CLASSES, MOBILE, same_weights, stock_network
 
@@ -91,9 +91,9 @@ def test_a_locked_workspace_exits_75(cli, model, frames):
 
 
 JUNK = {
-    "black": lambda dice, frame: np.abs(dice.normal(0, 2, frame.shape)),
-    "static": lambda dice, frame: dice.uniform(0, 255, frame.shape),
-    "stuck": lambda dice, frame: frame + dice.normal(0, 2, frame.shape),
+    "black": lambda rng, frame: np.abs(rng.normal(0, 2, frame.shape)),
+    "static": lambda rng, frame: rng.uniform(0, 255, frame.shape),
+    "stuck": lambda rng, frame: frame + rng.normal(0, 2, frame.shape),
 }
 
 
@@ -105,9 +105,9 @@ def assert_kept_source(answer, source):
 @pytest.mark.parametrize("junk", JUNK.values(), ids=JUNK)
 def test_useless_frames_keep_the_source(junk, cli, trained, frames):
     Path("cam").mkdir()
-    dice, frame = np.random.default_rng(0), np.asarray(Image.open(frames / "0000.png"))
+    rng, frame = np.random.default_rng(0), np.asarray(Image.open(frames / "0000.png"))
     for number in range(60):
-        Image.fromarray(junk(dice, frame).clip(0, 255).astype(np.uint8)).save(f"cam/{number:02d}.png")
+        Image.fromarray(junk(rng, frame).clip(0, 255).astype(np.uint8)).save(f"cam/{number:02d}.png")
     assert_kept_source(cli("adapt", "--model", trained, "--images", "cam"), trained)
 
 

@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 import torch
 
-from edge_sfda.detectors.checkpoint import read_weights
-from edge_sfda.detectors.published import fetch
 from edge_sfda.errors import InputError, MissingDependencyError
 from edge_sfda.files import sha256
+from edge_sfda.models.checkpoints.state_dict import read_weights
+from edge_sfda.models.torchvision.published import fetch
 
 FORMATS = pytest.mark.parametrize("archive", [True, False], ids=["zip", "stream"])
 Score = collections.namedtuple("Score", "epoch value")

@@ -9,11 +9,12 @@ from torchvision.models.detection import FCOS, FasterRCNN, retinanet_resnet50_fp
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from custom_models import CUSTOM, faster_rcnn, mobilenet, resnet, save_custom
-from edge_sfda.detectors.architecture import with_current_keys
-from edge_sfda.detectors.backbones import BACKBONES
-from edge_sfda.detectors.catalogue import ARCHITECTURES
-from edge_sfda.detectors.model import load_model, untrained_model
 from edge_sfda.errors import InputError, MissingDependencyError
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.torchvision.architecture import with_current_keys
+from edge_sfda.models.torchvision.backbones import BACKBONES
+from edge_sfda.models.torchvision.catalogue import ARCHITECTURES
+from edge_sfda.models.torchvision.model import untrained_model
 from edge_sfda_export import export
 from helpers import CLASSES, CPU, MOBILE, assert_finds, same_weights, scene
 

@@ -2,7 +2,7 @@ import json
 
 from PIL import Image
 
-from edge_sfda.detectors.model import load_model
+from edge_sfda.models.registry import load_model
 from edge_sfda_export import evaluate
 
 

@@ -9,12 +9,12 @@ from torchvision.models.detection import FCOS
 
 from custom_models import small_fcos
 from edge_sfda import ModelOptions
-from edge_sfda.detectors.catalogue import ARCHITECTURES, resolve
-from edge_sfda.detectors.class_names import complete_classes
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Economies
-from edge_sfda.detectors.spec import Description, read_description
 from edge_sfda.errors import InputError
+from edge_sfda.models.class_names import complete_classes
+from edge_sfda.models.interface import ExportOptions
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.torchvision.catalogue import ARCHITECTURES, resolve
+from edge_sfda.models.torchvision.description import Description, read_description
 from edge_sfda.structures import Detections
 from helpers import ARCHS, CLASSES, CPU, MOBILE, SIZES, assert_finds, scene, stock_network
 
@@ -114,7 +114,7 @@ def test_settings_give_torchvisions_detections_and_are_saved(fixture, make, sett
     network.load_state_dict(loaded.weights)
     detector = loaded.detector(CPU)
     with torch.no_grad():
-        *rows, count = detector.static_graph((96, 160), Economies())(scene().permute(1, 2, 0)[None])
+        *rows, count = detector.static_graph((96, 160), ExportOptions())(scene().permute(1, 2, 0)[None])
     for found in (
         loaded.stock(CPU)(scene()),
         detector.detect_from_fewer(scene() / 255, [detector.stock_regions])[0],
@@ -159,7 +159,7 @@ def test_keys_that_do_not_fit_the_model_are_refused(keys, cause, model, describe
 
 def test_a_graph_that_would_be_huge_is_refused(model, described):
     with pytest.raises(InputError, match="box_detections_per_img to 5000"):
-        described(model, {"box_detections_per_img": 5000}).detector(CPU).static_graph((96, 160), Economies())
+        described(model, {"box_detections_per_img": 5000}).detector(CPU).static_graph((96, 160), ExportOptions())
 
 
 MISLEADING = [

@@ -12,12 +12,23 @@ from torchvision.ops import box_iou
 
 from edge_sfda.adaptation.mean_teacher import MeanTeacher
 from edge_sfda.adaptation.recipes import PAPER
-from edge_sfda.data.frames import Frames
-from edge_sfda.detectors.faster_rcnn import losses, stages
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Sampling
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.models.interface import Sampling
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.torchvision.faster_rcnn import losses, stages
 from edge_sfda.structures import Target
-from helpers import ARCHS, CPU, MOBILE, RESNET, assert_finds, bench, random_boxes, same_weights, scene, stock_network
+from helpers import (
+    ARCHS,
+    CPU,
+    MOBILE,
+    RESNET,
+    assert_finds,
+    random_boxes,
+    run_context,
+    same_weights,
+    scene,
+    stock_network,
+)
 from stock_irg import StockIrg
 
 
@@ -43,7 +54,7 @@ def test_a_paper_step_has_the_losses_and_gradients_of_irg_on_stock_torchvision(
 ):
     monkeypatch.setattr(stages, "FEW_ANCHORS", 1000)  # the ResNet has more, as it does at real sizes
     path = random_models(arch)
-    ours = MeanTeacher(load_model(path), Frames(frames), [], PAPER, bench())
+    ours = MeanTeacher(load_model(path), Frames(frames), [], PAPER, run_context())
     stock = StockIrg(path, arch, 96)
     for own, theirs in zip(ours.graph.parameters(), stock.graph.parameters(), strict=True):
         theirs.data.copy_(own.data)

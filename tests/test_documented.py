@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from edge_sfda.detectors.model import load_model, untrained_model
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.torchvision.model import untrained_model
 from edge_sfda_export.manifest import read_manifest
 
 TESTS = Path(__file__).parent

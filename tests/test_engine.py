@@ -11,15 +11,16 @@ import pytest
 import torch
 
 from edge_sfda.errors import CheckFailedError, DoesNotFitError, InputError
-from edge_sfda_export import exporting, runners
-from edge_sfda_export.drafts import Drafter
-from edge_sfda_export.engine_build import build_engine
+from edge_sfda_export import exporting
+from edge_sfda_export.artifacts import ArtifactBuilder
 from edge_sfda_export.manifest import Platform, read_manifest, write_manifest
+from edge_sfda_export.runners import opening as runners
+from edge_sfda_export.tensorrt.build import build_engine
 from helpers import MOBILE, build_with_rtx
 
 
 def test_an_engine_falls_back_to_fp32_and_is_never_called_checked_unless_it_ran(cli, demo, monkeypatch):
-    trt, build = pytest.importorskip("tensorrt_rtx"), Drafter.engine
+    trt, build = pytest.importorskip("tensorrt_rtx"), ArtifactBuilder.engine
 
     def failing_in_fp16(self, path, source, cache):
         if source.manifest.precision == "fp16":
@@ -29,7 +30,7 @@ def test_an_engine_falls_back_to_fp32_and_is_never_called_checked_unless_it_ran(
 
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setattr(exporting, "_has_fast_fp16", lambda _: True)
-    monkeypatch.setattr(Drafter, "engine", failing_in_fp16)
+    monkeypatch.setattr(ArtifactBuilder, "engine", failing_in_fp16)
     shutil.copytree(demo / "runs", "runs", symlinks=True)
     answer = cli("export", "--trt", "--device", "cpu", "--layout", "triton")
     assert [(Path(file["path"]).name, file["precision"], file["parity"]["status"]) for file in answer["files"]] == [

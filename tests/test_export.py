@@ -7,15 +7,15 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_sfda.data.frames import Frames
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Economies
+from edge_sfda.data.frames.collection import Frames
 from edge_sfda.device.cuda_provider import has_cuda_provider
 from edge_sfda.errors import MissingDependencyError
+from edge_sfda.models.interface import ExportOptions
+from edge_sfda.models.registry import load_model
 from edge_sfda_export import export
 from edge_sfda_export.camera import Camera
-from edge_sfda_export.onnx_runner import OnnxRunner
 from edge_sfda_export.parity import TOLERANCES, Reference, check_parity
+from edge_sfda_export.runners.onnx_runner import OnnxRunner
 from helpers import ARCHS, CPU, MOBILE, detections, save_random_model, scene, stock_network
 
 
@@ -142,7 +142,7 @@ def test_onnx_runtime_never_falls_back_to_the_cpu_in_silence(exports):
 def test_a_blind_model_exports_zero_rows(model):
     blind = load_model(model)
     blind.weights["rpn.head.cls_logits.bias"].fill_(-1e3)
-    *_, scores, _, count = blind.detector(CPU).static_graph((96, 160), Economies())(scene().permute(1, 2, 0)[None])
+    *_, scores, _, count = blind.detector(CPU).static_graph((96, 160), ExportOptions())(scene().permute(1, 2, 0)[None])
     assert count.tolist() == [0] and not scores.any()
 
 

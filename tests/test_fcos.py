@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from custom_models import small_fcos
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Economies, Sampling
+from edge_sfda.models.interface import ExportOptions, Sampling
+from edge_sfda.models.registry import load_model
 from edge_sfda.structures import Detections, Target
 from helpers import CPU, assert_finds, random_boxes, scene
 
@@ -85,7 +85,7 @@ def test_confidence_keeps_one_half_and_takes_the_faintest_score_to_the_shared_fl
 def test_boxes_without_an_area_are_exported_once(fcos):
     model, key = load_model(fcos), "head.regression_head.bbox_reg.bias"
     model = model.changed({key: model.weights[key] - torch.tensor([9.0, 0, 9, 0])})
-    graph = model.detector(CPU).static_graph((96, 160), Economies())
+    graph = model.detector(CPU).static_graph((96, 160), ExportOptions())
     _, scores, _, _ = graph(scene().permute(1, 2, 0)[None])
     torch.testing.assert_close(scores[0, :5], model.stock(CPU)(scene()).scores[:5], atol=1e-3, rtol=0)
     assert len(scores.unique()) > 90
@@ -105,7 +105,7 @@ def test_a_model_whose_first_output_is_an_object_keeps_that_class(fcos, tmp_path
     assert model.spec.classes == ("background", "person", "car") and len(model.weights[f"{head}.bias"]) == 2
 
     detector = model.detector(CPU)
-    exported = detector.static_graph((96, 160), Economies())(scene().permute(1, 2, 0)[None])
+    exported = detector.static_graph((96, 160), ExportOptions())(scene().permute(1, 2, 0)[None])
     for found in (
         detector.observe([scene() / 255])[0][0],
         model.stock(CPU)(scene()),

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edge_sfda import adapt
-from edge_sfda.data import selection
-from edge_sfda.data.frames import DECODE_AHEAD, Frames, read_ahead, spread
-from edge_sfda.data.stills import deep_values, read_frame, upright_size
+from edge_sfda.data.frames import selection
+from edge_sfda.data.frames.collection import DECODE_AHEAD, Frames, read_ahead, spread
+from edge_sfda.data.frames.stills import deep_values, read_frame, upright_size
 from edge_sfda.errors import InputError
 from edge_sfda.files import make_own_folder
 from helpers import scene

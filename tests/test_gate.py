@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_sfda.adaptation.gate import judge
-from edge_sfda.adaptation.holdout import split_in_time
+from edge_sfda.gate.evidence import judge
+from edge_sfda.gate.holdout import split_in_time
 from helpers import CLASSES, detections
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_sfda.data.box_forms import CORNER_AND_SIZE
-from edge_sfda.data.class_names import match_by_name, numbered
-from edge_sfda.data.label_formats import read_labels
-from edge_sfda.data.labels import Box, LabelledFrame, Labels
-from edge_sfda.detectors.spec import ModelOptions
+from edge_sfda.data.labels.annotations import Box, LabelledFrame, Labels
+from edge_sfda.data.labels.box_forms import CORNER_AND_SIZE
+from edge_sfda.data.labels.class_names import match_by_name, numbered
+from edge_sfda.data.labels.formats import read_labels
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.evaluation.scoring import score
+from edge_sfda.models.spec import ModelOptions
 from edge_sfda.structures import Detections
 from edge_sfda.training.starting_model import starting_model
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from pycocotools import mask
 
-from edge_sfda.data.class_matching import check_class_match
-from edge_sfda.data.label_formats import read_labels
+from edge_sfda.data.labels.class_matching import check_class_match
+from edge_sfda.data.labels.formats import read_labels
 from edge_sfda.errors import InputError
 
 CLASSES = ("background", "person", "car", "road-sign")
@@ -23,9 +23,9 @@ FRAMES = ("gate 1", "gate 2")
 
 def scene(seed):
     """Rows of a class name, left, top, width and height."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     return [
-        (name, dice.randrange(2, 340), dice.randrange(2, 160), dice.randrange(9, 50), dice.randrange(9, 35))
+        (name, rng.randrange(2, 340), rng.randrange(2, 160), rng.randrange(9, 50), rng.randrange(9, 35))
         for name in CLASSES[1:] * 3
     ]
 
@@ -346,7 +346,7 @@ ROTATION = "<attributes><attribute><name>rotation</name><value>90.0</value></att
         {"texts": lambda x, y, w, h: corners(*turned(x + 1, y + 1, w - 1, h - 1)), "extra": lambda *box: ROTATION},
         {
             "texts": lambda x, y, w, h: [x + 1, y + 1, x + w, y + h],
-            "name": lambda kind, dice=random.Random(0): kind.replace("-", dice.choice(" _-")),  # noqa: B008
+            "name": lambda kind, rng=random.Random(0): kind.replace("-", rng.choice(" _-")),  # noqa: B008
         },
     ],
 )

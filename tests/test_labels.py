@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_sfda.data import label_formats
-from edge_sfda.data.label_formats import read_labels
+from edge_sfda.data.labels import formats as label_formats
+from edge_sfda.data.labels.formats import read_labels
 from edge_sfda.errors import InputError
 
 CLASSES = ("background", "person", "car")

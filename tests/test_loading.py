@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torchvision.models import get_model_weights
 
 from edge_sfda import ModelOptions
-from edge_sfda.detectors.model import Model, load_model
 from edge_sfda.errors import DivergedError, InputError, MissingDependencyError
+from edge_sfda.models.registry import load_model
 from helpers import ARCHS, CLASSES, MOBILE, RESNET, same_weights, stock_network
 
 AS_MOBILE = ModelOptions(arch=MOBILE)
@@ -94,7 +94,7 @@ def test_safetensors_and_the_old_torch_format_load(state, saved, tmp_path):
 def test_half_precision_with_frozen_norms_is_saved_as_float32_with_the_same_keys(state, saved, tmp_path):
     frozen = {key: value.half() for key, value in state.items() if "num_batches" not in key}
     model = load_model(saved(frozen), AS_MOBILE)
-    Model(model.spec, model.detector(torch.device("cpu")).weights()).save(tmp_path / "out.pth")
+    model.changed(model.detector(torch.device("cpu")).weights()).save(tmp_path / "out.pth")
     written = torch.load(tmp_path / "out.pth", weights_only=True)
     assert same_weights(written, frozen)
     assert {value.dtype for value in written.values()} == {torch.float32}
@@ -177,7 +177,7 @@ def test_pickled_code_never_runs(saved, tmp_path):
 def test_non_finite_weights_are_never_saved(model, tmp_path):
     loaded = load_model(model)
     with pytest.raises(DivergedError, match=BIAS):
-        Model(loaded.spec, loaded.weights | {BIAS: torch.full((3,), torch.inf)}).save(tmp_path / "model.pth")
+        loaded.changed({BIAS: torch.full((3,), torch.inf)}).save(tmp_path / "model.pth")
     assert not any(tmp_path.iterdir())
 
 

@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edge_sfda import adapt
-from edge_sfda.adaptation import memory_plan
-from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
-from edge_sfda.adaptation.workload import Layout
-from edge_sfda.data.stills import to_picture
-from edge_sfda.detectors.model import load_model
-from edge_sfda.device import budget
+from edge_sfda.adaptation.workload import AdaptingWorkload
+from edge_sfda.data.frames.stills import to_picture
 from edge_sfda.device.headroom import Pool, memory_pools
 from edge_sfda.device.memory import PeakMemory, resident_bytes
 from edge_sfda.errors import DoesNotFitError, InputError
+from edge_sfda.memory import budget
+from edge_sfda.memory import plan as memory_plan
+from edge_sfda.memory.workload import Layout
+from edge_sfda.models.registry import load_model
 from helpers import CPU, RESNET, same_weights, scene
 
 GB = 10**9

@@ -3,14 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_sfda.data.geometry import stored_image
-from edge_sfda.data.mosaic import Mosaic
-from edge_sfda.data.photometric import light_view, masked_view, strong_view, to_float
-from edge_sfda.detectors.model import load_model
+from edge_sfda.data.augment.geometry import stored_image
+from edge_sfda.data.augment.mosaic import Mosaic
+from edge_sfda.data.augment.photometric import light_view, masked_view, strong_view, to_float
 from edge_sfda.methods.norm_statistics import reestimate_norms
 from edge_sfda.methods.views import View
 from edge_sfda.methods.voting import vote
 from edge_sfda.methods.weight_average import WeightAverage
+from edge_sfda.models.registry import load_model
 from edge_sfda.structures import Example, Instances, Target
 from helpers import CPU, MOBILE, detections, scene, stock_network
 

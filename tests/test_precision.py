@@ -13,16 +13,16 @@ from onnx import TensorProto
 from PIL import Image
 from torchvision.ops import roi_align
 
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Economies
+from edge_sfda.models.interface import ExportOptions
+from edge_sfda.models.registry import load_model
 from edge_sfda.ops.roi_align import axis_weights, smoothest_modes
 from edge_sfda_export import evaluate, export
-from edge_sfda_export.branching import with_branches
-from edge_sfda_export.half_precision import to_fp16
-from edge_sfda_export.onnx_graph import trace
-from edge_sfda_export.onnx_runner import OnnxRunner
+from edge_sfda_export.onnx.branching import with_branches
+from edge_sfda_export.onnx.graph import trace
+from edge_sfda_export.onnx.half_precision import to_fp16
+from edge_sfda_export.onnx.quantisation import to_int8
 from edge_sfda_export.proposals import fit_proposals
-from edge_sfda_export.quantisation import to_int8
+from edge_sfda_export.runners.onnx_runner import OnnxRunner
 from helpers import ARCHS, CPU, MOBILE, build_with_rtx, detections, scene
 
 
@@ -53,7 +53,7 @@ def test_onnx_runtime_really_runs_the_int8_layers_in_int8(int8, tmp_path):
 
 
 def test_groups_of_empty_proposals_are_skipped_by_branches_that_change_no_result(model):
-    graph = trace(load_model(model), (96, 160), Economies(smooth_pooling=True, skip_empty=True))
+    graph = trace(load_model(model), (96, 160), ExportOptions(smooth_pooling=True, skip_empty=True))
     branched = with_branches(graph.proto, graph.flags)
     assert [node.op_type for node in branched.graph.node].count("If") == 4
     plain, skipping = (OnnxRunner(each.SerializeToString(), CPU).infer(scene()) for each in (graph.proto, branched))

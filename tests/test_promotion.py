@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edge_sfda.adaptation.succession import Comparison, objection
-from edge_sfda.detectors.model import load_model
+from edge_sfda.gate.succession import Comparison, objection
+from edge_sfda.models.registry import load_model
 from edge_sfda.runs.workspace import Workspace
-from edge_sfda_export import evaluate, promotion
+from edge_sfda_export import evaluate
 from edge_sfda_export.manifest import read_manifest
+from edge_sfda_export.promotion import promote as promotion
 from helpers import same_weights
 
 RUNS = Path("runs")
@@ -147,9 +148,9 @@ def test_three_weeks_of_a_fleet(cli, demo, trained, monkeypatch):
     assert cli("promote", "--unpin")["changed"] and current() == "0001"
 
     Path("cam").mkdir()
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for number in range(20):
-        Image.fromarray(dice.integers(0, 255, (96, 160, 3), np.uint8)).save(f"cam/{number}.png")
+        Image.fromarray(rng.integers(0, 255, (96, 160, 3), np.uint8)).save(f"cam/{number}.png")
     assert cli("adapt", "--resume")["verdict"] == "kept-source"
     assert cli("export")["run"] == "runs/0002"
     assert "kept the source" in cli("promote")["reason"] and current() == "0001"

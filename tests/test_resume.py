@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from edge_sfda import adapt
-from edge_sfda.adaptation.memory_need import AdaptingWorkload
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
-from edge_sfda.adaptation.workload import Layout
-from edge_sfda.detectors.model import load_model
-from edge_sfda.device.budget import Budget
+from edge_sfda.adaptation.workload import AdaptingWorkload
 from edge_sfda.errors import MemoryFellError
+from edge_sfda.memory.budget import Budget
+from edge_sfda.memory.workload import Layout
+from edge_sfda.models.registry import load_model
 from helpers import same_weights
 
 QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")

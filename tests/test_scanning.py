@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from edge_sfda.data.frames import NAMED_PER_CAUSE, Frames
-from edge_sfda.data.ordering import in_natural_order
-from edge_sfda.data.selection import varied_frames
-from edge_sfda.data.stills import to_picture
+from edge_sfda.data.frames.collection import NAMED_PER_CAUSE, Frames
+from edge_sfda.data.frames.ordering import in_natural_order
+from edge_sfda.data.frames.selection import varied_frames
+from edge_sfda.data.frames.stills import to_picture
 from edge_sfda.errors import InputError
 from helpers import scene
 from test_video import recording

@@ -12,12 +12,12 @@ from filelock import FileLock
 from edge_sfda.files import make_own_folder, sha256
 from edge_sfda.runs import serving
 from edge_sfda.runs.workspace import Workspace
-from edge_sfda_export import promotion
-from edge_sfda_export.challenge import Decision
+from edge_sfda_export.layouts.triton import write_repository
 from edge_sfda_export.manifest import Manifest, read_manifest, write_manifest
 from edge_sfda_export.parity import Parity
+from edge_sfda_export.promotion import promote as promotion
+from edge_sfda_export.promotion.challenge import Decision
 from edge_sfda_export.tensors import TensorLayout
-from edge_sfda_export.triton import write_repository
 
 RUNS = Path("runs")
 IMAGE = TensorLayout("image", "uint8", (1, 96, 160, 3), "")

@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from edge_sfda.detectors.model import load_model
-from edge_sfda.detectors.protocol import Sampling
-from edge_sfda.device.allocator import host_allocator, release_unused
-from edge_sfda.device.crew import ALONE
+from edge_sfda.device.distributed import SINGLE_PROCESS
 from edge_sfda.device.memory import resident_bytes
+from edge_sfda.memory.allocator import host_allocator, release_unused
+from edge_sfda.memory.probe import LiveTensors
 from edge_sfda.methods.sigma.aligner import WIDTH, Aligner, Attention
 from edge_sfda.methods.sigma.bank import MemoryBank, spectral_halves
 from edge_sfda.methods.sigma.discriminators import domain_errors, node_discriminator, reverse_gradient
 from edge_sfda.methods.sigma.matching import Affinity, match, quadratic_loss, sinkhorn
 from edge_sfda.methods.sigma.nodes import MOST_NODES, Nodes, at_random, dealt_in_two, draw_nodes, strided
 from edge_sfda.methods.sigma.settings import SigmaSettings
+from edge_sfda.models.interface import Sampling
+from edge_sfda.models.registry import load_model
 from edge_sfda.structures import Sites, Target
-from footprint import LiveTensors
 from helpers import CPU, scene
 
 SEEDS = st.integers(0, 10_000)
@@ -38,21 +38,21 @@ def sites_of(levels, scores):
 def test_nodes_are_thinned_by_level_with_one_background_for_eight():
     scores = torch.cat([torch.ones(250), torch.zeros(100), torch.ones(16), torch.tensor([0.3, torch.nan, 0, 0, 0, 0])])
     sites = sites_of((torch.arange(len(scores)) >= 350).long(), scores)
-    source, target = draw_nodes(sites, strided, ALONE), draw_nodes(sites, at_random, ALONE)
+    source, target = draw_nodes(sites, strided, SINGLE_PROCESS), draw_nodes(sites, at_random, SINGLE_PROCESS)
     assert source.labels.tolist() == [1] * 125 + [0] * 15 + [1] * 16 + [0] * 2
     assert source.features[:125, 0].tolist() == list(range(0, 250, 2)) and source.features[-2:, 0].tolist() == [
         369,
         371,
     ]
     assert target.labels.tolist() == [1] * 100 + [0] * 12 + [1] * 16 + [0] * 2
-    assert len(draw_nodes(sites_of(torch.arange(995) // 199, torch.ones(995)), strided, ALONE)) == MOST_NODES
+    assert len(draw_nodes(sites_of(torch.arange(995) // 199, torch.ones(995)), strided, SINGLE_PROCESS)) == MOST_NODES
 
 
 def test_an_object_is_never_background_just_because_another_class_scores_low(fcos):
     model, key = load_model(fcos), "head.classification_head.cls_logits.bias"
     detector = model.changed({key: model.weights[key] + torch.tensor([0, -50, 2])}).detector(CPU)
     sites = detector.unlabelled_sites([scene() / 255], Sampling())
-    nodes = draw_nodes(sites, at_random, ALONE)
+    nodes = draw_nodes(sites, at_random, SINGLE_PROCESS)
     rows = torch.cdist(nodes.features, sites.features).argmin(1)
     assert set(nodes.labels.tolist()) == {0, 2} and sites.scores[rows[nodes.labels == 0]].max() < 0.05
 

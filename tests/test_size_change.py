@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from edge_sfda.data.frames import Frames
-from edge_sfda.data.size_change import since_size_change
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.data.frames.size_change import since_size_change
 from edge_sfda_export.camera import Camera, frames_for
 
 WIDTHS = {"a": 40, "b": 48, "c": 56}

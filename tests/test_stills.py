@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from edge_sfda.data import stills
+from edge_sfda.data.frames import stills
 from edge_sfda.errors import UnreadableFrameError
 from edge_sfda_export import predict
 from helpers import scene

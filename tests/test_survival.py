@@ -15,15 +15,15 @@ import pytest
 import torch
 
 from edge_sfda import adapt
-from edge_sfda.adaptation import deadline
 from edge_sfda.adaptation.recipes import DEFAULT
-from edge_sfda.detectors.model import load_model
 from edge_sfda.device import pacing
 from edge_sfda.durations import parse_duration
+from edge_sfda.engine import deadline
 from edge_sfda.errors import InputError, SuspendedError
 from edge_sfda.methods.pseudo_labels import PseudoLabeller
+from edge_sfda.models.registry import load_model
 from edge_sfda.runs.workspace import Workspace
-from helpers import CPU, bench, same_weights, scene
+from helpers import CPU, run_context, same_weights, scene
 
 QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")
 
@@ -75,7 +75,7 @@ def test_only_our_own_debris_is_swept(tmp_path):
 def test_an_overwritten_frame_loses_its_earlier_labels(trained):
     def labeller():
         return PseudoLabeller(
-            load_model(trained).detector(CPU), replace(DEFAULT.labelling, first_views=1), bench().passes
+            load_model(trained).detector(CPU), replace(DEFAULT.labelling, first_views=1), run_context().micro_batches
         )
 
     used, fresh = labeller(), labeller()
@@ -101,8 +101,8 @@ class Clock:
 @pytest.mark.parametrize(("passes", "judged", "reason"), [(3, 0, "ran out"), (45, 2, "of its 300 steps")])
 def test_a_time_budget_ends_in_time_with_a_gated_model(passes, judged, reason, trained, demo, tmp_path, monkeypatch):
     clock, check = Clock(tick=0.0), deadline.Deadline.check
-    for module in ("deadline", "gated", "loop"):
-        monkeypatch.setattr(f"edge_sfda.adaptation.{module}.time", clock)
+    for module in ("engine.deadline", "adaptation.gated", "engine.loop"):
+        monkeypatch.setattr(f"edge_sfda.{module}.time", clock)
     monkeypatch.setattr(deadline.Deadline, "check", lambda self: (check(self), clock.sleep(1)))  # a pass takes a second
     frames = sorted((demo / "camera").iterdir())[:36]
     record = adapt(trained, frames, runs=tmp_path, epochs=100, time_budget=f"{passes}s", device="cpu").record

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from edge_sfda.detectors.model import load_model
+from edge_sfda.models.registry import load_model
 
 
 def two_processes(*arguments):

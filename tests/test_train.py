@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from edge_sfda import train
-from edge_sfda.adaptation.loop import History
-from edge_sfda.detectors.model import load_model
+from edge_sfda.engine.loop import History
 from edge_sfda.errors import DivergedError
+from edge_sfda.models.registry import load_model
 from edge_sfda.training.recipes import FINE_TUNING
 from edge_sfda.training.supervised import Supervised
 from helpers import CLASSES, MOBILE, same_weights, stock_network

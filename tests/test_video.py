@@ -9,8 +9,8 @@ import av
 import numpy as np
 import pytest
 
-from edge_sfda.data import video
-from edge_sfda.data.video_packets import Decoder
+from edge_sfda.data.frames import video
+from edge_sfda.data.frames.video_packets import Decoder
 from edge_sfda.errors import UnreadableFrameError
 
 BITS = 7

@@ -8,15 +8,15 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from edge_sfda import ModelOptions, adapt, optional, train
-from edge_sfda.data.frames import Frames, spread
-from edge_sfda.data.geometry import resize
+from edge_sfda.data.augment.geometry import resize
+from edge_sfda.data.frames.collection import Frames, spread
 from edge_sfda.evaluation.drawing import draw
 from edge_sfda.progress import Progress, silent
 from edge_sfda.runs.outputs import claim_output_folder
 from edge_sfda_cli.scenes import HEIGHT, WIDTH, write_scenes
 from edge_sfda_export import bench, evaluate, export
 from edge_sfda_export.latency import Latency
-from edge_sfda_export.runners import open_runner
+from edge_sfda_export.runners.opening import open_runner
 
 log = logging.getLogger(__name__)
 

@@ -26,12 +26,12 @@ class Scene:
 def write_scenes(folder: Path, count: int, seed: int, fog: bool = False, labelled: bool = True) -> None:
     """Write frames into `folder`, and their COCO labels beside it as `folder.json`."""
     folder.mkdir(parents=True, exist_ok=True)
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     images: list[dict[str, object]] = []
     annotations: list[dict[str, object]] = []
     for number in range(count):
-        scene, name = draw_scene(dice), f"{number:04d}.png"
-        _through_camera(scene.picture, dice, fog).save(folder / name, compress_level=1)
+        scene, name = draw_scene(rng), f"{number:04d}.png"
+        _through_camera(scene.picture, rng, fog).save(folder / name, compress_level=1)
         images.append({"id": number, "file_name": name, "width": WIDTH, "height": HEIGHT})
         for kind, (x1, y1, x2, y2) in scene.objects:
             box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
@@ -51,46 +51,46 @@ def write_scenes(folder: Path, count: int, seed: int, fog: bool = False, labelle
         )
 
 
-def draw_scene(dice: random.Random) -> Scene:
-    picture = Image.new("RGB", (WIDTH, HEIGHT), _near((140, 185, 235), dice))
-    pen, horizon = ImageDraw.Draw(picture), dice.randint(30, 42)
-    _draw_street(pen, horizon, dice)
+def draw_scene(rng: random.Random) -> Scene:
+    picture = Image.new("RGB", (WIDTH, HEIGHT), _near((140, 185, 235), rng))
+    pen, horizon = ImageDraw.Draw(picture), rng.randint(30, 42)
+    _draw_street(pen, horizon, rng)
     objects: list[tuple[str, Box]] = []
-    left = dice.uniform(2, 40)
+    left = rng.uniform(2, 40)
     while True:
-        kind, ground = dice.choice(CLASSES), dice.uniform(horizon + 20, HEIGHT - 3)
+        kind, ground = rng.choice(CLASSES), rng.uniform(horizon + 20, HEIGHT - 3)
         nearness = 0.8 + 0.45 * (ground - horizon) / (HEIGHT - horizon)
         width, height = (22 * nearness, 48 * nearness) if kind == "person" else (52 * nearness, 28 * nearness)
         if left + width >= WIDTH:
             return Scene(picture, objects)
         box = (left, ground - height, left + width, ground)
-        (_draw_person if kind == "person" else _draw_car)(pen, box, dice)
+        (_draw_person if kind == "person" else _draw_car)(pen, box, rng)
         objects.append((kind, box))
-        left += width + dice.uniform(6, 45)
+        left += width + rng.uniform(6, 45)
 
 
-def _draw_street(pen: ImageDraw.ImageDraw, horizon: int, dice: random.Random) -> None:
-    left = -dice.randint(0, 20)
+def _draw_street(pen: ImageDraw.ImageDraw, horizon: int, rng: random.Random) -> None:
+    left = -rng.randint(0, 20)
     while left < WIDTH:
-        right, top = left + dice.randint(20, 45), dice.randint(2, horizon - 14)
-        pen.rectangle((left, top, right, horizon), _near((160, 140, 125), dice))
+        right, top = left + rng.randint(20, 45), rng.randint(2, horizon - 14)
+        pen.rectangle((left, top, right, horizon), _near((160, 140, 125), rng))
         for x in range(left + 4, right - 5, 9):
             for y in range(top + 4, horizon - 6, 10):
-                pen.rectangle((x, y, x + 3, y + 4), _near((70, 85, 105), dice))
-        left = right + dice.randint(0, 18)
-    pen.rectangle((0, horizon, WIDTH, HEIGHT), (dice.randint(95, 135),) * 3)
-    pen.rectangle((0, horizon, WIDTH, horizon + 6), _near((175, 170, 160), dice, 10))
-    lane = dice.randint(horizon + 25, HEIGHT - 15)
-    for x in range(-dice.randint(0, 30), WIDTH, 36):
+                pen.rectangle((x, y, x + 3, y + 4), _near((70, 85, 105), rng))
+        left = right + rng.randint(0, 18)
+    pen.rectangle((0, horizon, WIDTH, HEIGHT), (rng.randint(95, 135),) * 3)
+    pen.rectangle((0, horizon, WIDTH, horizon + 6), _near((175, 170, 160), rng, 10))
+    lane = rng.randint(horizon + 25, HEIGHT - 15)
+    for x in range(-rng.randint(0, 30), WIDTH, 36):
         pen.rectangle((x, lane, x + 16, lane + 1), (230, 230, 215))
-    for _ in range(dice.randint(0, 3)):
-        x, crown = dice.randint(0, WIDTH), dice.randint(7, 12)
+    for _ in range(rng.randint(0, 3)):
+        x, crown = rng.randint(0, WIDTH), rng.randint(7, 12)
         pen.rectangle((x - 1, horizon - 14, x + 1, horizon + 4), (85, 60, 40))
-        pen.ellipse((x - crown, horizon - 10 - 2 * crown, x + crown, horizon - 10), _near((60, 125, 60), dice))
+        pen.ellipse((x - crown, horizon - 10 - 2 * crown, x + crown, horizon - 10), _near((60, 125, 60), rng))
 
 
-def _draw_car(pen: ImageDraw.ImageDraw, box: Box, dice: random.Random) -> None:
-    paint = _near((128, 128, 128), dice, 120)
+def _draw_car(pen: ImageDraw.ImageDraw, box: Box, rng: random.Random) -> None:
+    paint = _near((128, 128, 128), rng, 120)
     pen.rounded_rectangle(_part(box, 0.2, 0, 0.8, 0.6), 3, paint)
     pen.rounded_rectangle(_part(box, 0, 0.38, 1, 0.84), 3, paint)
     for x in (0.26, 0.53):
@@ -99,20 +99,20 @@ def _draw_car(pen: ImageDraw.ImageDraw, box: Box, dice: random.Random) -> None:
         pen.ellipse(_part(box, x, 0.6, x + 0.22, 1), (20, 20, 20))
 
 
-def _draw_person(pen: ImageDraw.ImageDraw, box: Box, dice: random.Random) -> None:
-    trousers = _near((45, 45, 70), dice, 40)
+def _draw_person(pen: ImageDraw.ImageDraw, box: Box, rng: random.Random) -> None:
+    trousers = _near((45, 45, 70), rng, 40)
     for x in (0.16, 0.56):
         pen.rectangle(_part(box, x, 0.55, x + 0.28, 1), trousers)
-    pen.rounded_rectangle(_part(box, 0, 0.22, 1, 0.6), 2, _near((128, 128, 128), dice, 120))
-    pen.ellipse(_part(box, 0.22, 0, 0.78, 0.23), _near((205, 160, 125), dice))
+    pen.rounded_rectangle(_part(box, 0, 0.22, 1, 0.6), 2, _near((128, 128, 128), rng, 120))
+    pen.ellipse(_part(box, 0.22, 0, 0.78, 0.23), _near((205, 160, 125), rng))
 
 
-def _through_camera(picture: Image.Image, dice: random.Random, fog: bool) -> Image.Image:
+def _through_camera(picture: Image.Image, rng: random.Random, fog: bool) -> Image.Image:
     pixels = np.asarray(picture, dtype=np.float64)
     if fog:  # thicker toward the top of the frame, which is further away
-        transmission = np.linspace(0.15, 0.45, HEIGHT)[:, None, None] * dice.uniform(0.8, 1.2)
+        transmission = np.linspace(0.15, 0.45, HEIGHT)[:, None, None] * rng.uniform(0.8, 1.2)
         pixels = pixels * transmission + FOG_SHADE * (1 - transmission)
-    pixels = pixels + np.random.default_rng(dice.getrandbits(32)).normal(0, 2, pixels.shape)
+    pixels = pixels + np.random.default_rng(rng.getrandbits(32)).normal(0, 2, pixels.shape)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
@@ -121,5 +121,5 @@ def _part(box: Box, left: float, top: float, right: float, bottom: float) -> Box
     return x + left * width, y + top * height, x + right * width, y + bottom * height
 
 
-def _near(colour: Colour, dice: random.Random, spread: int = 25) -> Colour:
-    return tuple(min(255, max(0, part + dice.randint(-spread, spread))) for part in colour)
+def _near(colour: Colour, rng: random.Random, spread: int = 25) -> Colour:
+    return tuple(min(255, max(0, part + rng.randint(-spread, spread))) for part in colour)

@@ -1,1 +1,1 @@
-"""The training loop, the recipes, and the `adapt` and `train` jobs."""
+"""The `adapt` job and its recipes."""

@@ -5,34 +5,33 @@ import math
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from edge_sfda.adaptation.bench_setup import open_bench
-from edge_sfda.adaptation.deadline import Deadline, OutOfTimeError
 from edge_sfda.adaptation.gated import adapt_gated
-from edge_sfda.adaptation.holdout import FEWEST_HELD_OUT, split_in_time
-from edge_sfda.adaptation.job import Job, Run, open_job
-from edge_sfda.adaptation.memory_need import AdaptingWorkload
-from edge_sfda.adaptation.memory_plan import choose_plan
-from edge_sfda.adaptation.outcome import NO_TIME, Outcome
 from edge_sfda.adaptation.recipes import Recipe, find_recipe
-from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
 from edge_sfda.adaptation.ungated import adapt_ungated
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.adaptation.workload import META
-from edge_sfda.data import selection
-from edge_sfda.data.frames import Frames, Sources
-from edge_sfda.data.size_change import since_size_change
-from edge_sfda.detectors.model import Model, load_model
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions, read_description
-from edge_sfda.device.allocator import host_allocator
-from edge_sfda.device.budget import Budget, first_to_die, parse_budget
+from edge_sfda.adaptation.workload import AdaptingWorkload
+from edge_sfda.data.frames import selection
+from edge_sfda.data.frames.collection import Frames, Sources
+from edge_sfda.data.frames.size_change import since_size_change
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
 from edge_sfda.device.sensors import HOTTEST
 from edge_sfda.durations import parse_duration
+from edge_sfda.engine.context import RunContext
+from edge_sfda.engine.deadline import Deadline, OutOfTimeError
+from edge_sfda.engine.job import Job, open_job
+from edge_sfda.engine.results import NO_TIME, Outcome, Run
+from edge_sfda.engine.supervisor import parse_interval
 from edge_sfda.errors import CannotResumeError
+from edge_sfda.gate.holdout import FEWEST_HELD_OUT, split_in_time
+from edge_sfda.memory.allocator import host_allocator, release_unused
+from edge_sfda.memory.budget import parse_budget
+from edge_sfda.memory.probe import META
+from edge_sfda.models.model import Model
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.spec import NO_OPTIONS, ModelOptions, read_common_description
 from edge_sfda.progress import Progress, silent
 from edge_sfda.runs.sample import keep_held_out
-from edge_sfda.runs.workspace import HELD_OUT_FOLDER, MODEL_FILE, Workspace
+from edge_sfda.runs.workspace import HELD_OUT_FOLDER, Workspace, model_of
 
 log = logging.getLogger(__name__)
 
@@ -71,50 +70,46 @@ def adapt(
 
     def attempt(resume: bool, remarks: list[str]) -> Run:
         frames = Frames(images)
-        with open_job("adapt", settings, frames, {"model": model}, Path(runs), hardware, seed, resume) as job:
-            budget = Budget(asked, hardware, job.peak)
+        with open_job("adapt", settings, frames, {"model": model}, Path(runs), hardware, seed, asked, resume) as job:
             with host_allocator(release="all"):
-                source = _for_this_camera(load_model(model, options), job)
+                source = load_model(model, options)
+                job.budget.count_libraries(source.nbytes)
+                source = _for_this_camera(source, job)
                 if not job.earlier:
                     job.resized_frames = since_size_change(frames.paths)
                     affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
                     frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
                 workload = AdaptingWorkload(source, frames.paths, chosen, hardware)
-                plan = choose_plan(workload, budget, job.memory_plan)
-                fitting = workload.variants[plan.compromises]
+            with job.running(workload, deadline, pacing, save_every, progress) as (fitting, context):
                 source = source.arranged(hardware, fitting.compact)
+                release_unused()
+                outcome = _run(source, fitting, job, context)
+            return job.finish(replace(outcome, reasons=outcome.reasons + remarks), pacing.paused_seconds)
 
-            supervisor = Supervisor(budget, deadline, pacing, job.save, save_every)
-            with open_bench(job, plan, workload, supervisor, progress) as bench:
-                outcome = _run(source, fitting, job, bench)
-            with host_allocator(release="all"):
-                return job.finish(replace(outcome, reasons=outcome.reasons + remarks), pacing.paused_seconds)
-
-    with first_to_die():
-        try:
-            return attempt(resume, [])
-        except CannotResumeError as error:  # a timer always passes --resume, and must never be stuck on it
-            remark = f"Started afresh, because the stopped run {error.run} cannot be resumed: {error.cause}."
-        log.warning("%s", remark)
-        return attempt(False, [remark])
+    try:
+        return attempt(resume, [])
+    except CannotResumeError as error:  # a timer always passes --resume, and must never be stuck on it
+        remark = f"Started afresh, because the stopped run {error.run} cannot be resumed: {error.cause}."
+    log.warning("%s", remark)
+    return attempt(False, [remark])
 
 
 def _for_this_camera(source: Model, job: Job) -> Model:
     """Deep frames keep the range of the workspace's earlier runs, which the camera pipeline is set up for."""
     job.require_same({"model_description": source.spec.described()})
     if job.earlier:
-        return source.for_range(job.frames.pixel_range)
-    earlier = (read_description(run / MODEL_FILE).pixel_range for run in Workspace(job.folder.parent).by_standing())
-    return source.for_range(job.frames.fix_range(source.spec.pixel_range, filter(None, earlier)))
+        return source.with_spec(pixel_range=job.frames.pixel_range)
+    earlier = (read_common_description(model_of(run)).pixel_range for run in Workspace(job.folder.parent).by_standing())
+    return source.with_spec(pixel_range=job.frames.fix_range(source.spec.pixel_range, filter(None, earlier)))
 
 
-def _run(source: Model, recipe: Recipe, job: Job, bench: Workbench) -> Outcome:
+def _run(source: Model, recipe: Recipe, job: Job, context: RunContext) -> Outcome:
     frames = job.frames
 
     def examined(done: int) -> None:
-        bench.progress("Choosing frames", done, len(frames.paths))
+        context.progress("Choosing frames", done, len(frames.paths))
         if done % FRAMES_PER_CHECK == 0:
-            bench.passes.before_each()
+            context.micro_batches.before_each()
 
     try:
         # The gate would count repeats as evidence again and again.
@@ -125,8 +120,8 @@ def _run(source: Model, recipe: Recipe, job: Job, bench: Workbench) -> Outcome:
             keep_held_out(frames, held_out, source.detector(META).input_size, job.folder / HELD_OUT_FOLDER)
         job.save()
         if recipe.gating:
-            return adapt_gated(source, frames, recipe, recipe.gating, bench)
-        return adapt_ungated(source, frames, recipe, bench)
+            return adapt_gated(source, frames, recipe, recipe.gating, context)
+        return adapt_ungated(source, frames, recipe, context)
     except OutOfTimeError:
         job.begin()
         return Outcome(source, "kept-source", [NO_TIME])

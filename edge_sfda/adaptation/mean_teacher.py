@@ -5,18 +5,19 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from edge_sfda.adaptation.loop import History, fit
-from edge_sfda.adaptation.parking import Parking
 from edge_sfda.adaptation.recipes import Recipe
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.deck import Deck
-from edge_sfda.data.frames import Frames
-from edge_sfda.data.photometric import light_view, masked_view, strong_view
-from edge_sfda.detectors.model import Model
+from edge_sfda.data.augment.photometric import light_view, masked_view, strong_view
+from edge_sfda.data.batch_sampler import BatchSampler
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.engine.context import RunContext
+from edge_sfda.engine.loop import History, fit
+from edge_sfda.engine.offload import DiskOffload
 from edge_sfda.methods.pseudo_labels import PseudoLabeller
 from edge_sfda.methods.relation_graph import RelationGraph
 from edge_sfda.methods.views import input_images
 from edge_sfda.methods.weight_average import WeightAverage
+from edge_sfda.models.interface import InstanceDetector
+from edge_sfda.models.model import Model
 from edge_sfda.structures import Example, Instances, size_of
 
 DISTURBANCES = {"strong": strong_view, "masked": masked_view, "light": light_view}
@@ -32,35 +33,44 @@ class MeanTeacher:
         frames: Frames,
         paths: list[Path],
         recipe: Recipe,
-        bench: Workbench,
+        context: RunContext,
         first_teacher: Model | None = None,
     ) -> None:
         self.frames, self.paths, self.recipe = frames, paths, recipe
         self.examples_per_epoch = len(paths)
-        self.teacher = start.detector(bench.device)
-        self.student = self.teacher.trainable_copy(recipe.frozen, bench.recompute)
+        self.teacher = start.detector(context.device)
+        self.student = self.teacher.trainable_copy(recipe.frozen, context.recompute)
         if recipe.gating:
             self.teacher = self.teacher.trainable_copy(recipe.frozen).requires_grad_(False)
         else:
-            start.weights.clear()
-        self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(bench.device) if recipe.graph else None
+            start.release()
+        self.graph: RelationGraph | None = None
+        self.classifiers: list[nn.Module] = []
+        if recipe.graph and isinstance(self.student, InstanceDetector) and isinstance(self.teacher, InstanceDetector):
+            self.graph = RelationGraph(self.student.feature_width, recipe.graph).to(context.device)
+            self.classifiers = [self.student.classifier, self.teacher.classifier]
         labelling = recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
         self.last_nodes: Tensor | None = None
         self.labeller = PseudoLabeller(
-            self.teacher, labelling, bench.passes, first_teacher.detector(bench.device) if first_teacher else None
+            self.teacher,
+            labelling,
+            context.micro_batches,
+            first_teacher.detector(context.device) if first_teacher else None,
         )
         self.average = WeightAverage(self.teacher, self.student)
-        always_needed = set(self.teacher.classifier.parameters())  # by the graph
+        always_needed = set(nn.ModuleList(self.classifiers).parameters())  # by the graph
         idle = [tensor for tensor in self.average.teacher_tensors if tensor not in always_needed]
-        self.parking = Parking(idle, bench.teacher_file, bench.count_written)
-        self.deck = Deck(len(paths), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic)
+        self.offload = DiskOffload(idle, context.teacher_file, context.count_written)
+        self.sampler = BatchSampler(
+            len(paths), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic
+        )
 
     def parameters(self) -> list[nn.Parameter]:
         everything = [*self.student.parameters(), *(self.graph.parameters() if self.graph else ())]
         return [parameter for parameter in everything if parameter.requires_grad]
 
     def batch(self, epoch: int, index: int) -> list[Example]:
-        batch = self.deck.batch(epoch, index)
+        batch = self.sampler.batch(epoch, index)
         for place, example in enumerate(batch):  # in place, so that each plain image is freed in turn
             batch[place] = replace(example, image=DISTURBANCES[self.recipe.disturbance](example.image))
         return batch
@@ -76,21 +86,20 @@ class MeanTeacher:
         if self.graph and len(student_view):
             counts = [len(each) for each in nodes]
             self.last_nodes = max(student_view.features.detach().split(counts), key=len)[:SHOWN_NODES]
-            classifiers = self.student.classifier, self.teacher.classifier
-            losses |= self.graph.losses(student_view, Instances.join(nodes), counts, classifiers)
+            losses |= self.graph.losses(student_view, Instances.join(nodes), counts, self.classifiers)
         return losses
 
     def after_step(self, steps: int) -> None:
         self.average.update(self.recipe.averaging.per_run ** (1 / steps))
 
     def after_epoch(self) -> None:
-        with self.parking.borrowed(to_change=True):
+        with self.offload.borrowed(to_change=True):
             self.average.update(self.recipe.averaging.per_epoch)
 
     def _labelled(self, numbers: list[int], epoch: int) -> list[Example]:
         number_of = {self.paths[number]: number for number in numbers}
         images = sorted(input_images(self.teacher, self.frames, number_of), key=lambda pair: size_of(pair[1]))
-        with self.parking.borrowed():
+        with self.offload.borrowed():
             return self.labeller.label({number_of[path]: image for path, image in images}, epoch)
 
 
@@ -99,21 +108,21 @@ def self_train(
     frames: Frames,
     paths: list[Path],
     recipe: Recipe,
-    bench: Workbench,
+    context: RunContext,
     first_teacher: Model | None = None,
 ) -> tuple[Model, History]:
-    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, bench, first_teacher), bench.checkpoint
+    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, context, first_teacher), context.checkpoint
     moving = objective.average.teacher_tensors
-    checkpoint.keep_tensors("teacher", moving, lambda: objective.parking.values(moving))
+    checkpoint.keep_tensors("teacher", moving, lambda: objective.offload.values(moving))
     if finished := checkpoint.read("history"):
         history = History(**finished)
     else:
         if labels := checkpoint.read("labels"):
             objective.labeller.restore(labels["opinions"])
-            objective.deck.restore(labels["deck"], bench.device)
-        checkpoint.track("labels", lambda: {"opinions": objective.labeller.state(), "deck": objective.deck.state()})
-        with objective.parking.parked():
-            history = fit(objective, recipe.schedule, bench)
+            objective.sampler.restore(labels["deck"], context.device)
+        checkpoint.track("labels", lambda: {"opinions": objective.labeller.state(), "deck": objective.sampler.state()})
+        with objective.offload.parked():
+            history = fit(objective, recipe.schedule, context)
         if objective.graph and objective.last_nodes is not None:
             history.relations = objective.graph.matrices(objective.last_nodes)
         checkpoint.drop("labels")

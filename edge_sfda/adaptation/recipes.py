@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from edge_sfda.adaptation.schedule import Schedule
-from edge_sfda.data.mosaic import Mosaic
-from edge_sfda.detectors.protocol import Part, Sampling
+from edge_sfda.data.augment.mosaic import Mosaic
+from edge_sfda.engine.schedule import Schedule
 from edge_sfda.errors import InputError
 from edge_sfda.methods.pseudo_labels import Labelling
 from edge_sfda.methods.relation_graph import GraphSettings
 from edge_sfda.methods.views import PLAIN, View
 from edge_sfda.methods.weight_average import Averaging
+from edge_sfda.models.interface import Part, Sampling
 
 Disturbance = Literal["strong", "masked", "light"]
 

@@ -4,37 +4,39 @@ import time
 from contextlib import suppress
 from itertools import chain
 
-from edge_sfda.adaptation.deadline import OutOfTimeError
-from edge_sfda.adaptation.gate import still_found
-from edge_sfda.adaptation.loop import DIVERGED_ADVICE
 from edge_sfda.adaptation.mean_teacher import self_train
-from edge_sfda.adaptation.outcome import Outcome
 from edge_sfda.adaptation.recipes import Recipe
-from edge_sfda.adaptation.sightings import COUNTED_FRAMES, sightings, with_after
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.frames import Frames, spread
-from edge_sfda.detectors.model import Model
+from edge_sfda.data.frames.collection import Frames, spread
+from edge_sfda.engine.before_after import COUNTED_FRAMES, predictions, with_after
+from edge_sfda.engine.context import RunContext
+from edge_sfda.engine.deadline import OutOfTimeError
+from edge_sfda.engine.loop import DIVERGED_ADVICE
+from edge_sfda.engine.results import Outcome
 from edge_sfda.errors import DivergedError, InputError
+from edge_sfda.gate.evidence import still_found
+from edge_sfda.models.model import Model
 
 # No gate judges these recipes, but a model that has lost nearly everything is no result.
 FEWEST_COUNTED, LEAST_KEPT = 5, 0.1
 
 
-def adapt_ungated(source: Model, frames: Frames, recipe: Recipe, bench: Workbench) -> Outcome:
+def adapt_ungated(source: Model, frames: Frames, recipe: Recipe, context: RunContext) -> Outcome:
     threshold = recipe.labelling.threshold
     started = time.monotonic()
-    before = list(sightings(source, frames, spread(frames.paths, COUNTED_FRAMES), bench))
+    before = list(predictions(source, frames, spread(frames.paths, COUNTED_FRAMES), context))
     counting = time.monotonic() - started
-    if not any(each.before.above(threshold) for each in chain(before, sightings(source, frames, frames.paths, bench))):
+    if not any(
+        each.before.above(threshold) for each in chain(before, predictions(source, frames, frames.paths, context))
+    ):
         raise InputError(
             f"The model finds nothing with a score above {threshold} in any frame of {frames}, "
             "so it would only learn to see nothing. Check the frames, --arch and --min-size, or try --recipe default."
         )
-    with bench.deadline.keeping(counting):
-        teacher, history = self_train(source, frames, frames.paths, recipe, bench)
+    with context.deadline.keeping(counting):
+        teacher, history = self_train(source, frames, frames.paths, recipe, context)
     comparison, old, new, kept = [], 0, 0, 0
     with suppress(OutOfTimeError):
-        for each in with_after(before, teacher, frames, bench):
+        for each in with_after(before, teacher, frames, context):
             assert each.after is not None
             comparison.append(each)
             old, new = old + len(each.before.above(threshold)), new + len(each.after.above(threshold))

@@ -1,116 +1,98 @@
-"""Predicting peak memory from the model and the frames' sizes. Nothing is run to find it."""
+"""The memory that `adapt` needs, and what it may give up to need less."""
 
-import math
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from edge_sfda.adaptation.schedule import Schedule
-from edge_sfda.data.batching import PIXELS_PER_PASS
-from edge_sfda.detectors.model import Model
-from edge_sfda.detectors.protocol import Part
-from edge_sfda.device.allocator import Release
-from edge_sfda.structures import Size
+from edge_sfda.adaptation.recipes import Recipe
+from edge_sfda.data.augment.mosaic import MOST_NODES
+from edge_sfda.data.frames.collection import frame_sizes, has_video
+from edge_sfda.gate import evidence
+from edge_sfda.memory.probe import META
+from edge_sfda.memory.workload import FLOAT, Layout, Workload, float_bytes
+from edge_sfda.methods.norm_statistics import NORM_PIXELS
+from edge_sfda.methods.relation_graph import RelationGraph
+from edge_sfda.models.interface import InstanceDetector
+from edge_sfda.models.model import Model
 
-AnyRecipe = TypeVar("AnyRecipe")
-
-META = torch.device("meta")
-FLOAT = 4  # bytes
-# Library code that is paged in, kernel caches and Python objects. The CUDA figure is an allowance.
-RUNTIME_BYTES = {"cpu": 80_000_000, "cuda": 400_000_000}
-BYTES_PER_THREAD = 10_000_000
-KERNEL_BYTES_PER_SIZE, SIZES_CACHED = 15_000_000, 5  # oneDNN builds kernels for each size of image
-# An allocator that keeps freed blocks cannot always reuse them.
-KEEPING_SLACK = {"cpu": 1.6, "cuda": 1.3}
-SMALL_BLOCK_BYTES = 40_000_000  # that it keeps while it releases the large ones
-DECODING_BYTES_PER_PIXEL = 8
-VIDEO_BYTES_PER_PIXEL = 24  # for the decoder's reference frames
-PADDING = 1.05  # of images, to a multiple of the stride
-ALIVE_WHILE_POOLING = 0.5  # of the feature maps' peak
-OPTIMIZER_COPIES = {"sgd": 1, "adamw": 2}
+NORM_COPIES = 1.5  # of an activation, while its statistics are taken
+OPINION_BYTES = 5_000
+HALF_PRECISION_KERNEL_BYTES = 35_000_000
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The choices that trade speed for memory and leave the maths alone."""
-
-    pixels_per_pass: int
-    recompute: bool  # the backbone's activations, in the backward pass
-    release: Release
-    park_teacher: bool = False  # in a file, between its uses
+def _less_zoom(recipe: Recipe) -> Recipe:
+    most = max(view.zoom for view in evidence.VIEWS)  # the gate's own views would be the peak
+    views = tuple(replace(view, zoom=min(view.zoom, most)) for view in recipe.labelling.views)
+    return replace(recipe, labelling=replace(recipe.labelling, views=views))
 
 
-class Workload(ABC, Generic[AnyRecipe]):
-    # The true recipe and then its compromises, mildest first, under the names of what they change.
-    variants: dict[tuple[str, ...], AnyRecipe]
+# The levers that change the result, mildest first.
+COMPROMISES: dict[str, Callable[[Recipe], Recipe]] = {
+    "smaller teacher zoom": _less_zoom,
+    "mosaics from fewer frames": lambda recipe: replace(recipe, batches_ahead=1) if recipe.mosaic else recipe,
+    "stem and heads frozen": lambda recipe: replace(recipe, frozen=("stem", "heads")),
+}
 
-    def __init__(self, model: Model, sizes: Counter[Size], has_video: bool, device: torch.device) -> None:
-        self.device, self.footprint = device, model.footprint
-        self.detector = model.detector(META)
-        self.weight_bytes = float_bytes(self.detector.state_dict().values())
-        sizes = sizes or Counter([(1, 1)])
-        self.input_sizes = {size: self.detector.input_size(size) for size in sizes}
-        self.frames_by_pixels: Counter[int] = Counter()  # at the input size
-        for size, count in sizes.items():
-            self.frames_by_pixels[math.prod(self.input_sizes[size])] += count
-        self.pixels = max(self.frames_by_pixels)
-        resized = any(size != own for size, own in self.input_sizes.items())
-        self.stored_bytes = self.pixels * (6 if resized else 3)  # float16, or bytes
-        per_pixel = DECODING_BYTES_PER_PIXEL * (2 if model.spec.pixel_range else 1) + VIDEO_BYTES_PER_PIXEL * has_video
-        self.decoding_bytes = max(map(math.prod, sizes)) * per_pixel
-        self.runtime_bytes = RUNTIME_BYTES[device.type]
-        if device.type == "cpu":
-            self.runtime_bytes += (torch.get_num_threads() - 1) * BYTES_PER_THREAD
-            self.runtime_bytes += min(len(self.frames_by_pixels) - 1, SIZES_CACHED) * KERNEL_BYTES_PER_SIZE
 
-    @abstractmethod
-    def need(self, recipe: AnyRecipe, layout: Layout) -> int:
-        """Bytes above the floor."""
+class AdaptingWorkload(Workload[Recipe]):
+    def __init__(self, model: Model, paths: list[Path], recipe: Recipe, device: torch.device) -> None:
+        super().__init__(model, frame_sizes(paths), has_video(paths), device)
+        self.variants = {(): recipe}
+        for name, change in COMPROMISES.items():
+            self.variants |= {(*taken, name): change(milder) for taken, milder in self.variants.items()}
+        self.feature_width = self.graph_bytes = 0
+        if isinstance(self.detector, InstanceDetector):
+            self.feature_width = self.detector.feature_width
+            with META:
+                graph = RelationGraph(self.feature_width, recipe.graph).parameters() if recipe.graph else ()
+            self.graph_bytes = float_bytes(graph)
+        self.stored_share = model.nbytes / float_bytes(model.tensors().values())
 
-    def layouts(self, recipe: AnyRecipe) -> Iterator[Layout]:
-        """Fastest first."""
-        # Releasing costs a GPU run nothing, because its tensors are elsewhere.
-        releases: tuple[Release, ...] = ("all",) if self.device.type == "cuda" else ("none", "large", "all")
-        pixels = PIXELS_PER_PASS[self.device.type]
-        while pixels >= 2 * self.pixels:
-            yield Layout(pixels, recompute=False, release=releases[0])
-            pixels //= 2
-        for release in releases:
-            for recompute in (False, True):
-                yield Layout(self.pixels, recompute, release)
+    def layouts(self, recipe: Recipe) -> Iterator[Layout]:
+        yield from super().layouts(recipe)
+        if not recipe.gating and recipe.averaging.per_run == 1:  # last, because it writes the teacher every epoch
+            yield Layout(self.pixels, recompute=True, release="all", park_teacher=True)
 
-    def _trained_bytes(self, frozen: tuple[Part, ...]) -> int:
-        return float_bytes(self.detector.parameters()) - float_bytes(self.detector.parameters_of(frozen))
+    def need(self, recipe: Recipe, layout: Layout) -> int:
+        trained = self._trained_bytes(recipe.frozen)
+        learnt = trained + self.graph_bytes
+        held = self.runtime_bytes + self._source(recipe) + self._frames(recipe)
+        training_state = self._with_optimizer(learnt, recipe.schedule.optimizer) + (trained if recipe.gating else 0)
+        learning = learnt + self._learning(recipe, layout, trained) - (trained if layout.park_teacher else 0)
+        views = (*recipe.labelling.views, *(evidence.VIEWS if recipe.gating else ()))
+        looking = max(self._looking(recipe, view.zoom, layout.pixels_per_pass) for view in views)
+        if recipe.gating:  # norms are measured before there is a student
+            looking = max(looking, int(NORM_COPIES * self._looking(recipe, 1.0, NORM_PIXELS)) - training_state)
+        return held + training_state + self._passing(learning, looking, layout)
 
-    def _with_optimizer(self, learnt: int, schedule: Schedule) -> int:
-        return learnt * (1 + OPTIMIZER_COPIES[schedule.optimizer])
+    def _source(self, recipe: Recipe) -> int:
+        if not recipe.compact:
+            return self.weight_bytes
+        heads = float_bytes(self.detector.parameters_of(["heads"]))
+        return self.weight_bytes - heads // 2 + int(heads * self.stored_share) + HALF_PRECISION_KERNEL_BYTES
 
-    def _bytes_per_pixel(self, frozen: tuple[Part, ...], layout: Layout) -> float:
-        return (self.footprint.recomputing if layout.recompute else self.footprint.learning)["stem" not in frozen]
+    def _frames(self, recipe: Recipe) -> int:
+        """The labelled group, the batch drawn from it, and the teacher's earlier opinions."""
+        batch, labelling = recipe.schedule.batch_size, recipe.labelling
+        labelled = self.stored_bytes + labelling.nodes * self.feature_width * FLOAT
+        opinions = min(self.frames_by_pixels.total(), recipe.most_frames) * (labelling.votes - 1) * OPINION_BYTES
+        return batch * (recipe.batches_ahead * labelled + self.pixels * 3 * FLOAT) + opinions
 
-    def _split_batch(self, batch: int, layout: Layout, per_pixel: float, regions: int) -> int:
-        """The largest pass of a batch."""
+    def _learning(self, recipe: Recipe, layout: Layout, trained: int) -> int:
+        batch = recipe.schedule.batch_size
+        nodes = 0 if not recipe.graph else MOST_NODES if recipe.mosaic else recipe.labelling.nodes
+        # Kernels with their norms folded in are kept for the backward pass. A lone pass turns them into gradients.
+        folded = trained if batch > 1 and not layout.recompute else 0
+        cost = self.probe.learning(recipe.frozen, layout.recompute)
+        return folded + self._split_batch(batch, layout, cost, recipe.sampling.regions + nodes)
+
+    def _looking(self, recipe: Recipe, zoom: float, pixels_per_pass: int) -> int:
+        regions = max(self.detector.stock_regions, recipe.labelling.regions or 0)
         return max(
-            self._pass(pixels, min(batch, layout.pixels_per_pass // pixels), per_pixel, regions)
-            for pixels in self.frames_by_pixels
+            self._pass(
+                pixels * zoom**2, min(count, int(pixels_per_pass / pixels / zoom**2)), self.probe.looking(), regions
+            )
+            for pixels, count in self.frames_by_pixels.items()
         )
-
-    def _pass(self, pixels: float, images: int, per_pixel: float, regions: int) -> int:
-        maps = pixels * PADDING * per_pixel
-        return max(1, images) * int(max(maps, maps * ALIVE_WHILE_POOLING + regions * self.footprint.region))
-
-    def _passing(self, learning: int, looking: int, layout: Layout) -> int:
-        """What the allocator takes for tensors that come and go."""
-        if self.device.type == "cpu" and layout.release != "none":
-            return max(learning, looking + self.decoding_bytes) + SMALL_BLOCK_BYTES * (layout.release == "large")
-        # The decoding thread has a heap of its own.
-        return int(KEEPING_SLACK[self.device.type] * max(learning, looking)) + self.decoding_bytes
-
-
-def float_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors) * FLOAT

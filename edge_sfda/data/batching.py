@@ -22,7 +22,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 @dataclass(frozen=True)
-class Passes:
+class MicroBatcher:
     pixels: int  # at most, unless one image has more
     before_each: Callable[[], None] = lambda: None  # where a job may be stopped
     images: int | None = None  # where a method needs that many together, whatever their sizes

@@ -7,7 +7,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from torch import Tensor
 
-from edge_sfda.data.coco import coco_results
+from edge_sfda.data.labels.coco import coco_results
 from edge_sfda.structures import Detections
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from edge_sfda.data.stills import to_picture
+from edge_sfda.data.frames.stills import to_picture
 from edge_sfda.structures import Detections
 
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any number of classes apart

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torchvision.ops import box_convert, box_iou
 
-from edge_sfda.data.box_forms import CORNERS, FORMS
-from edge_sfda.data.frames import spread
-from edge_sfda.data.labels import LabelledFrame, Labels
+from edge_sfda.data.frames.collection import spread
+from edge_sfda.data.labels.annotations import LabelledFrame, Labels
+from edge_sfda.data.labels.box_forms import CORNERS, FORMS
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Detections
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from statistics import fmean
 
-from edge_sfda.data.class_matching import check_class_match, unmatched_names
-from edge_sfda.data.frames import Frames
-from edge_sfda.data.labels import Labels, stream_labelled
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.data.labels.annotations import Labels, stream_labelled
+from edge_sfda.data.labels.class_matching import check_class_match, unmatched_names
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.average_precision import Truth, average_precision
 from edge_sfda.evaluation.label_checks import check_against_detections

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edge_sfda.data.batching import Passes
-from edge_sfda.detectors.protocol import Detector
+from edge_sfda.data.batching import MicroBatcher
 from edge_sfda.methods.views import PLAIN, View, look
 from edge_sfda.methods.voting import vote
+from edge_sfda.models.interface import Detector
 from edge_sfda.structures import Detections, Example, Instances, State, Target
 
 
@@ -27,10 +27,10 @@ class PseudoLabeller:
     """A `first_teacher` stands in for the teacher in the first epoch. Its opinions then vote beside the teacher's."""
 
     def __init__(
-        self, teacher: Detector, settings: Labelling, passes: Passes, first_teacher: Detector | None = None
+        self, teacher: Detector, settings: Labelling, micro_batches: MicroBatcher, first_teacher: Detector | None = None
     ) -> None:
         self.teacher, self.first_teacher = teacher, first_teacher or teacher
-        self.settings, self.passes = settings, passes
+        self.settings, self.micro_batches = settings, micro_batches
         # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
         self._opinions: dict[int, list[Detections]] = {}
         self._pixel_sums: dict[int, float] = {}  # they show when the camera has overwritten a frame
@@ -44,7 +44,7 @@ class PseudoLabeller:
         newest = settings.first_views - 1 + epoch
         for turn in range(newest if epoch else 0, newest + 1):
             view = settings.views[turn % len(settings.views)]
-            seen = look(teacher, images.values(), view, self.passes, settings.regions)
+            seen = look(teacher, images.values(), view, self.micro_batches, settings.regions)
             for number, (found, instances) in zip(images, seen, strict=True):
                 opinions[number].append(found)
                 nodes[number] = instances[torch.arange(min(len(instances), settings.nodes))]

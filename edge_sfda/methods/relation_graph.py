@@ -7,7 +7,7 @@ The R nodes of a batch are processed together; `same_image` (R, R) keeps each im
 Everything here is float32, because squared relation scores overflow float16.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -51,7 +51,7 @@ class RelationGraph(nn.Module):
         student: Instances,
         teacher: Instances,
         nodes_per_image: list[int],
-        classifiers: tuple[Classifier, Classifier],
+        classifiers: Sequence[Classifier],
     ) -> dict[str, Tensor]:
         """`classifiers` are the student's and the teacher's."""
         images = torch.repeat_interleave(torch.tensor(nodes_per_image)).to(student.features.device)

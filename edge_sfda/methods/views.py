@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from edge_sfda.data.batching import Passes
-from edge_sfda.data.frames import Frames
-from edge_sfda.data.geometry import mirror_boxes, resize, stored_image
-from edge_sfda.data.photometric import to_float
-from edge_sfda.detectors.protocol import Detector
+from edge_sfda.data.augment.geometry import mirror_boxes, resize
+from edge_sfda.data.augment.photometric import to_float
+from edge_sfda.data.batching import MicroBatcher
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.models.interface import Detector
 from edge_sfda.structures import Detections, Instances, Size, rescale_boxes, size_of
 
 
@@ -33,7 +33,7 @@ PLAIN = View()
 
 def stored_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
     """Frames at the detector's input size, on the CPU."""
-    return frames.stream(paths, lambda frame: stored_image(frame, detector.input_size(size_of(frame))))
+    return frames.stream(paths, detector.stored_image)
 
 
 def input_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
@@ -43,10 +43,10 @@ def input_images(detector: Detector, frames: Frames, paths: Iterable[Path]) -> I
 
 
 def look(
-    detector: Detector, images: Iterable[Tensor], view: View, passes: Passes, regions: int | None = None
+    detector: Detector, images: Iterable[Tensor], view: View, micro_batches: MicroBatcher, regions: int | None = None
 ) -> Iterator[tuple[Detections, Instances]]:
     """What the detector makes of one view of each stored image, in that image's own coordinates, with confidences."""
-    for part in passes(((view.of(image), size_of(image)) for image in images), lambda pair: pair[0]):
+    for part in micro_batches(((view.of(image), size_of(image)) for image in images), lambda pair: pair[0]):
         seen = detector.observe([image for image, _ in part], regions)
         for (image, size), (found, instances) in zip(part, seen, strict=True):
             yield (

@@ -4,12 +4,14 @@ Scaling a small kernel replaces two passes over a large activation, and autograd
 fewer. Values, gradients and state dict keys stay those of the unfolded pair.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.ops import FrozenBatchNorm2d
 
 
 class FoldedNorm(nn.Module):
@@ -22,7 +24,7 @@ class FoldedNorm(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, norm: nn.BatchNorm2d) -> None:
+    def __init__(self, norm: nn.BatchNorm2d | FrozenBatchNorm2d) -> None:
         super().__init__()
         self.eps = norm.eps
         for name, tensor in norm.state_dict().items():
@@ -56,11 +58,22 @@ class FoldedConv(nn.Module):
         return self.convolve(activation, self.weight)
 
 
-def fold_norms(network: nn.Module) -> None:
-    """Freeze and fold, in place, each batch norm that directly follows a bias-free convolution."""
+def is_batch_norm(module: nn.Module | None) -> bool:
+    """Each library has a frozen kind of its own."""
+    return all(isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var"))
+
+
+def fold_norms(network: nn.Module, named_pairs: Mapping[str, str] | None = None) -> None:
+    """Freeze and fold, in place, each batch norm that is the only reader of a bias-free convolution.
+
+    That is known of neighbours in a plain Sequential. `named_pairs` vouches for siblings, by their names.
+    """
     for parent in list(network.modules()):
-        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if isinstance(conv, nn.Conv2d) and conv.bias is None and isinstance(norm, nn.BatchNorm2d):
+        children = dict(parent.named_children())
+        in_sequence = type(parent).forward is nn.Sequential.forward
+        for conv_name, norm_name in pairwise(children) if in_sequence else (named_pairs or {}).items():
+            conv, norm = children.get(conv_name), children.get(norm_name)
+            if type(conv) is nn.Conv2d and conv.bias is None and type(norm) in (nn.BatchNorm2d, FrozenBatchNorm2d):
                 folded = FoldedNorm(norm)
                 setattr(parent, conv_name, FoldedConv(conv, folded))
                 setattr(parent, norm_name, folded)

@@ -6,7 +6,7 @@ from pathlib import Path
 from edge_sfda.errors import InputError
 from edge_sfda.files import sha256
 from edge_sfda.runs.record import Summary, read_summary
-from edge_sfda.runs.workspace import MODEL_FILE, RESERVED_NAMES, Workspace
+from edge_sfda.runs.workspace import RESERVED_NAMES, Workspace, model_of
 
 
 class Ancestry:
@@ -45,4 +45,4 @@ class Ancestry:
 
 
 def _model_hash(run: Path) -> str | None:
-    return sha256(run / MODEL_FILE) if (run / MODEL_FILE).is_file() else None
+    return sha256(model) if (model := model_of(run)).exists() else None

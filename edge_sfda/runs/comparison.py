@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from edge_sfda.data.frames import Frames, spread
-from edge_sfda.data.stills import to_picture
+from edge_sfda.data.frames.collection import Frames, spread
+from edge_sfda.data.frames.stills import to_picture
 from edge_sfda.errors import InputError
 from edge_sfda.structures import Detections, Size, State, size_of
 

@@ -1,10 +1,13 @@
 """The content of `run.json`."""
 
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from edge_sfda.files import read_json
 from edge_sfda.runs.workspace import RECORD_FILE
@@ -12,6 +15,71 @@ from edge_sfda.runs.workspace import RECORD_FILE
 FORMAT_VERSION = 1
 
 Verdict = Literal["adapted", "kept-source", "ungated"]
+
+
+class ScheduleRecord(BaseModel):
+    epochs: int
+    batch_size: int
+    optimizer: str
+    rate: float
+    relative: bool
+    weight_decay: float
+    warm_up: float
+    cool_down: float
+    clip: float
+
+
+class LabellingRecord(BaseModel):
+    threshold: float
+    unsure_above: float
+    regions: int | None
+    nodes: int
+    views: tuple[dict[Literal["zoom", "mirrored"], bool | float], ...]
+    first_views: int
+    votes: int
+
+
+class Settings(BaseModel):
+    """docs/files.md lists these keys. A field that a recipe gains reaches the file only when it is added here."""
+
+    device: str
+    seed: int
+    schedule: ScheduleRecord
+    frozen: tuple[str, ...]
+    sampling: dict[Literal["regions", "candidates"], int | None]
+    mosaic: dict[Literal["zoom", "around_objects"], float | tuple[float, float]] | None
+    # Of `adapt`:
+    recipe: str | None = None
+    labelling: LabellingRecord | None = None
+    averaging: dict[Literal["per_epoch", "per_run"], float] | None = None
+    disturbance: str | None = None
+    graph: dict[Literal["distillation", "contrast", "narrowing"], int | float] | None = None
+    gating: dict[Literal["teacher_norm_depths", "pull_back"], float | tuple[int | None, ...]] | None = None
+    batches_ahead: int | None = None
+    most_frames: int | None = None
+    # Of `train`:
+    method: str | None = None
+    live_norms: bool | None = None
+    sigma: dict[str, str | float] | None = None  # the public SigmaSettings
+    images_together: int | None = None
+
+
+class LayoutRecord(BaseModel):
+    pixels_per_pass: int
+    recompute: bool
+    release: Literal["none", "large", "all"]
+    park_teacher: bool
+
+
+class PlanRecord(BaseModel):
+    budget_bytes: int
+    expected_bytes: int
+    layout: LayoutRecord
+    compromises: tuple[str, ...]
+
+
+def as_stored(schema: type[BaseModel], fields: Mapping[str, Any]) -> dict[str, Any]:
+    return schema.model_validate(fields).model_dump(exclude_unset=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +97,9 @@ class RunRecord:
     paused_seconds: float
     peak_memory_bytes: int
     peak_cuda_bytes: int
-    memory_plan: dict[str, Any] | None
+    memory_plan: dict[str, Any] | None  # a PlanRecord
     bytes_written: int
-    settings: dict[str, object]
+    settings: dict[str, object]  # a Settings
     inputs: dict[str, str]
     absolute_paths: dict[str, list[str]]  # of the inputs, for later commands that run in another folder
     versions: dict[str, str]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from edge_sfda.data.frames import Frames, file_of, has_video, spread, stored_bytes
-from edge_sfda.data.stills import to_picture
+from edge_sfda.data.frames.collection import Frames, file_of, has_video, spread, stored_bytes
+from edge_sfda.data.frames.stills import to_picture
 from edge_sfda.files import replacing
 from edge_sfda.structures import Size, size_of
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 HISTORY_FILE = "promoted.json"
 # Not the workspace's lock, so that a rollback need not wait for a run to end.
 SERVING_LOCK, LOCK_SECONDS = ".serving.lock", 30.0
-SERVED = ("model.*", TRITON_FOLDER)
+SERVED = ("model", "model.*", TRITON_FOLDER)
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,23 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from edge_sfda.errors import InputError, TryLaterError
-from edge_sfda.files import DRAFTS, OWN_FOLDER_MARK, is_own_folder, make_own_folder, sync
+from edge_sfda.files import DRAFTS, OWN_FOLDER_MARK, is_own_folder, make_own_folder, remove, sync
 
-MODEL_FILE, RECORD_FILE, REPORT_FILE = "model.pth", "run.json", "report.html"
+MODEL_STEM, DESCRIPTION_FILE = "model", "model.json"
+RECORD_FILE, REPORT_FILE = "run.json", "report.html"
 SAMPLE_FOLDER, HELD_OUT_FOLDER = FRAME_FOLDERS = "sample", "held-out"
 CHECKPOINT_FILE, TEACHER_FILE = "checkpoint.pt", "teacher.pt"  # only while a run lasts
 LOCK_FILE = ".lock"
 # Three links, and the folder that holds the source model for a rollback.
 LATEST, CURRENT, PINNED, SHIPPED = RESERVED_NAMES = "latest", "current", "pinned", "shipped"
 DOOMED = ".doomed"
+
+
+def model_of(run: Path) -> Path:
+    """Its suffix is its family's. The built-in ones come first, since users add files of their own."""
+    usual = [run / f"{MODEL_STEM}{suffix}" for suffix in (".pth", ".pt", "")]
+    others = sorted(path for path in run.glob(f"{MODEL_STEM}.*") if path.suffix not in (".json", ".onnx", ".engine"))
+    return next((path for path in (*usual, *others) if path.exists()), usual[0])
 
 
 class Workspace:
@@ -146,7 +154,7 @@ class Workspace:
             if (run / RECORD_FILE).exists():
                 for scratch in (CHECKPOINT_FILE, TEACHER_FILE):
                     (run / scratch).unlink(missing_ok=True)
-            elif (run / CHECKPOINT_FILE).exists() or not (run / MODEL_FILE).exists():
+            elif (run / CHECKPOINT_FILE).exists() or not model_of(run).exists():
                 self.remove(run)
 
     def _unfinished(self) -> list[Path]:
@@ -167,8 +175,8 @@ def _is_run(folder: Path) -> bool:
     if not is_own_folder(folder):
         return False
     names = {path.name for path in folder.iterdir() if not path.match(DRAFTS)}
-    first_files = {OWN_FOLDER_MARK, LOCK_FILE, TEACHER_FILE, "model.json", *FRAME_FOLDERS}
-    return names <= first_files or not names.isdisjoint({RECORD_FILE, CHECKPOINT_FILE, MODEL_FILE})
+    first_files = {OWN_FOLDER_MARK, LOCK_FILE, TEACHER_FILE, DESCRIPTION_FILE, *FRAME_FOLDERS}
+    return names <= first_files or not names.isdisjoint({RECORD_FILE, CHECKPOINT_FILE, model_of(folder).name})
 
 
 def _is_finished(run: Path) -> bool:
@@ -177,4 +185,4 @@ def _is_finished(run: Path) -> bool:
 
 def _remove_drafts(run: Path) -> None:
     for draft in run.glob(DRAFTS):
-        draft.unlink(missing_ok=True)
+        remove(draft)

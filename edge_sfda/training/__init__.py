@@ -1,1 +1,1 @@
-"""The `train` job. It learns from labels, on the loop and the bench that `adaptation` has."""
+"""The `train` job and its recipes."""

@@ -2,15 +2,14 @@
 
 from statistics import fmean
 
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.frames import spread
-from edge_sfda.data.geometry import stored_image
-from edge_sfda.data.labels import Labels, stream_labelled
-from edge_sfda.data.pixel_range import PixelRange
-from edge_sfda.detectors.model import Model
+from edge_sfda.data.frames.collection import spread
+from edge_sfda.data.frames.pixel_range import PixelRange
+from edge_sfda.data.labels.annotations import Labels, stream_labelled
+from edge_sfda.engine.context import RunContext
 from edge_sfda.errors import DivergedError
 from edge_sfda.evaluation.average_precision import Truth, average_precision
 from edge_sfda.methods.views import PLAIN, look
+from edge_sfda.models.model import Model
 from edge_sfda.structures import rescale_boxes, size_of
 
 CHECKED_FRAMES = 16
@@ -23,7 +22,7 @@ def check_fit(
     labels: Labels,
     class_of: dict[int, int],
     pixel_range: PixelRange | None,
-    bench: Workbench,
+    context: RunContext,
 ) -> list[str]:
     """Raises if training has ruined a useful model. One that was never useful may only need longer, so it remarks."""
     frames = spread([frame for frame in labels.frames if frame.classes(class_of)[~frame.crowd].any()], CHECKED_FRAMES)
@@ -31,13 +30,13 @@ def check_fit(
         return []
 
     def mean_ap(model: Model) -> float:
-        detector, truths, found = model.detector(bench.device), [], []
+        detector, truths, found = model.detector(context.device), [], []
         for frame, pixels in stream_labelled(frames, pixel_range):
             size, classes = detector.input_size(size_of(pixels)), frame.classes(class_of)
             boxes, known = rescale_boxes(frame.boxes, size_of(pixels), size), classes > 0
             truths.append(Truth(boxes[known], classes[known], frame.crowd[known]))
-            image = stored_image(pixels, size).to(bench.device)
-            found += [each for each, _ in look(detector, [image], PLAIN, bench.passes)]
+            image = detector.stored_image(pixels).to(context.device)
+            found += [each for each, _ in look(detector, [image], PLAIN, context.micro_batches)]
         return fmean(curve[0] for curve in average_precision(truths, found).values())
 
     where = f"on {len(frames)} of its own training frames"

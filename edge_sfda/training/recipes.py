@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from edge_sfda.adaptation.schedule import Schedule
-from edge_sfda.data.mosaic import Mosaic
-from edge_sfda.detectors.protocol import Part, Sampling
+from edge_sfda.data.augment.mosaic import Mosaic
+from edge_sfda.engine.schedule import Schedule
 from edge_sfda.methods.sigma.settings import SigmaSettings
+from edge_sfda.models.interface import Part, Sampling
 
 MIXED_TOGETHER = 24  # frames that are in memory at once
 

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge_sfda.data.class_matching import check_class_match, unmatched_names
-from edge_sfda.data.labels import Labels
-from edge_sfda.detectors.class_names import BACKGROUND, is_background
-from edge_sfda.detectors.model import Model, load_model, untrained_model
-from edge_sfda.detectors.spec import ModelOptions
+from edge_sfda.data.labels.annotations import Labels
+from edge_sfda.data.labels.class_matching import check_class_match, unmatched_names
 from edge_sfda.errors import InputError
+from edge_sfda.models.class_names import BACKGROUND, is_background
+from edge_sfda.models.model import Model
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.spec import ModelOptions
+from edge_sfda.models.torchvision.model import untrained_model
 
 log = logging.getLogger(__name__)
 

@@ -5,35 +5,34 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from edge_sfda.adaptation.bench_setup import open_bench
-from edge_sfda.adaptation.deadline import Deadline
-from edge_sfda.adaptation.job import Job, Run, open_job
-from edge_sfda.adaptation.memory_plan import choose_plan
-from edge_sfda.adaptation.outcome import Outcome
-from edge_sfda.adaptation.sightings import COUNTED_FRAMES, sightings, with_after
-from edge_sfda.adaptation.supervisor import Supervisor, parse_interval
-from edge_sfda.adaptation.workbench import Workbench
-from edge_sfda.data.batching import Passes
-from edge_sfda.data.frames import Frames, Sources, spread
-from edge_sfda.data.label_formats import read_labels
-from edge_sfda.data.labels import Labels
-from edge_sfda.data.pixel_range import PixelRange
-from edge_sfda.detectors.model import Model
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
-from edge_sfda.device.allocator import host_allocator, release_unused
-from edge_sfda.device.budget import Budget, first_to_die, parse_budget
-from edge_sfda.device.crew import joined_crew
+from edge_sfda.data.batching import MicroBatcher
+from edge_sfda.data.frames.collection import Frames, Sources, spread
+from edge_sfda.data.frames.pixel_range import PixelRange
+from edge_sfda.data.labels.annotations import Labels
+from edge_sfda.data.labels.formats import read_labels
+from edge_sfda.device.distributed import joined_world
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
+from edge_sfda.engine.before_after import COUNTED_FRAMES, predictions, with_after
+from edge_sfda.engine.context import RunContext
+from edge_sfda.engine.deadline import Deadline
+from edge_sfda.engine.job import Job, open_job
+from edge_sfda.engine.results import Outcome, Run
+from edge_sfda.engine.supervisor import parse_interval
 from edge_sfda.errors import DivergedError, InputError
+from edge_sfda.memory.allocator import host_allocator, release_unused
+from edge_sfda.memory.budget import parse_budget
 from edge_sfda.methods.sigma.settings import SigmaSettings
+from edge_sfda.models.interface import SiteDetector
+from edge_sfda.models.model import Model
+from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.progress import Progress, silent
 from edge_sfda.training.fit_check import check_fit
 from edge_sfda.training.graph_matching import GraphMatching
-from edge_sfda.training.memory_need import TrainingWorkload
 from edge_sfda.training.recipes import ALIGNING, FINE_TUNING, FROM_BACKBONE, FROM_SCRATCH, Training
 from edge_sfda.training.starting_model import starting_model
 from edge_sfda.training.supervised import Supervised
+from edge_sfda.training.workload import TrainingWorkload
 
 METHODS = ("supervised", "sigma")
 
@@ -78,37 +77,33 @@ def train(
     files = {"images": images, "model": model, "backbone": backbone, "labels": labels}
 
     with ExitStack() as stack:
-        stack.enter_context(first_to_die())
-        crew = stack.enter_context(joined_crew(hardware))
-        if crew.size > recipe.schedule.batch_size:
+        world = stack.enter_context(joined_world(hardware))
+        if world.size > recipe.schedule.batch_size:
             raise InputError(
-                f"{crew.size} processes cannot share a batch of {recipe.schedule.batch_size}. Raise --batch-size."
+                f"{world.size} processes cannot share a batch of {recipe.schedule.batch_size}. Raise --batch-size."
             )
         settings, name = {"method": method, **asdict(recipe)}, "target_images" if target_images else "images"
         job = stack.enter_context(
-            open_job("train", settings, frames, files, Path(runs), hardware, seed, resume, crew, name)
+            open_job("train", settings, frames, files, Path(runs), hardware, seed, asked, resume, world, name)
         )
         job.dead_end = DivergedError  # a bad frame can be mended, and must not cost days of training
-        budget = Budget(asked, hardware, job.peak)
         with host_allocator(release="all"):
             start = starting_model(truth, model, backbone, options)
+            job.budget.count_libraries(start.nbytes)
             job.require_same({"model_description": start.spec.described(), "labelled_frames": truth.content_hash()})
             source_range = _fix_ranges(labelled, job, start.spec.pixel_range)
-            start = start.for_range(frames.pixel_range or source_range).arranged(hardware)
+            start = start.with_spec(pixel_range=frames.pixel_range or source_range).arranged(hardware)
             workload = TrainingWorkload(
-                start, truth, frames.paths if target_images else [], recipe, hardware, crew.size
+                start, truth, frames.paths if target_images else [], recipe, hardware, world.size
             )
-            plan = crew.by_leader(lambda: choose_plan(workload, budget, job.memory_plan))
-            recipe = workload.variants[plan.compromises]
 
         # A factory machine may run hot for days, and no camera waits for its turn.
-        supervisor = Supervisor(budget, Deadline(), Pacing(max_temperature=math.inf), job.save, save_every, crew)
-        with open_bench(job, plan, workload, supervisor, progress if crew.leads else silent) as bench:
-            bench = replace(bench, passes=replace(bench.passes, images=recipe.fixed_pass))
+        pacing = Pacing(max_temperature=math.inf)
+        with job.running(workload, Deadline(), pacing, save_every, progress) as (recipe, context):
+            context = replace(context, micro_batches=replace(context.micro_batches, images=recipe.fixed_pass))
             job.begin()
-            outcome = _run(start, truth, source_range, frames, recipe, bench, compared=bool(model and target_images))
-        with host_allocator(release="all"):
-            return job.finish(outcome)
+            outcome = _run(start, truth, source_range, frames, recipe, context, compared=bool(model and target_images))
+        return job.finish(outcome)
 
 
 def _alignment(method: str, target_images: Sources | None, settings: SigmaSettings | None) -> SigmaSettings | None:
@@ -142,22 +137,23 @@ def _run(
     pixel_range: PixelRange | None,
     frames: Frames,
     recipe: Training,
-    bench: Workbench,
+    context: RunContext,
     compared: bool,
 ) -> Outcome:
-    detector = start.detector(bench.device, recipe.live_norms).trainable_copy(recipe.frozen, bench.recompute)
+    detector = start.detector(context.device, recipe.live_norms).trainable_copy(recipe.frozen, context.recompute)
     if recipe.sigma:
-        objective: Supervised = GraphMatching(detector, labels, pixel_range, frames, recipe, bench)
+        assert isinstance(detector, SiteDetector)
+        objective: Supervised = GraphMatching(detector, labels, pixel_range, frames, recipe, context)
         reason = f"Trained from labels, and aligned by SIGMA with the unlabelled frames in {frames}."
     else:
-        objective, reason = Supervised(detector, labels, pixel_range, recipe, bench), "Trained from labels."
+        objective, reason = Supervised(detector, labels, pixel_range, recipe, context), "Trained from labels."
     history, class_of = objective.train(), objective.class_of
     del objective
     release_unused()
-    trained, comparison, alone = Model(start.spec, detector.weights()), [], Workbench(bench.device, Passes(1))
-    remarks = bench.crew.by_leader(lambda: check_fit(start, trained, labels, class_of, pixel_range, alone))
-    if compared and bench.crew.leads:
-        before = list(sightings(start, frames, spread(frames.paths, COUNTED_FRAMES), alone))
+    trained, comparison, alone = start.changed(detector.weights()), [], RunContext(context.device, MicroBatcher(1))
+    remarks = context.world.by_leader(lambda: check_fit(start, trained, labels, class_of, pixel_range, alone))
+    if compared and context.world.leads:
+        before = list(predictions(start, frames, spread(frames.paths, COUNTED_FRAMES), alone))
         comparison = list(with_after(before, trained, frames, alone))
     reasons = [f"{reason} Score it on other frames with `edge-sfda eval`.", *remarks]
     return Outcome(trained, "ungated", reasons, history, comparison=comparison)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from edge_sfda.data.frames import Frames, frame_sizes, spread
-from edge_sfda.data.selection import is_blank, thumbnail_of
-from edge_sfda.data.size_change import FEWEST_NEW, since_size_change
+from edge_sfda.data.frames.collection import Frames, frame_sizes, spread
+from edge_sfda.data.frames.selection import is_blank, thumbnail_of
+from edge_sfda.data.frames.size_change import FEWEST_NEW, since_size_change
 from edge_sfda.errors import InputError
 from edge_sfda.runs.record import read_summary
 from edge_sfda.runs.workspace import SAMPLE_FOLDER

@@ -9,21 +9,23 @@ from typing import cast
 import torch
 
 from edge_sfda import optional
-from edge_sfda.data.frames import Frames, Sources
-from edge_sfda.detectors.model import Model, load_model
-from edge_sfda.detectors.protocol import Economies
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
-from edge_sfda.device.allocator import host_allocator, release_unused
-from edge_sfda.device.budget import Budget, first_to_die, parse_budget
+from edge_sfda.data.frames.collection import Frames, Sources
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.select import select_device
 from edge_sfda.device.threads import sharing_cores_through
 from edge_sfda.errors import CheckFailedError, InputError, MissingDependencyError
 from edge_sfda.files import sha256
+from edge_sfda.memory.allocator import host_allocator, release_unused
+from edge_sfda.memory.budget import Budget, first_to_die, parse_budget
+from edge_sfda.memory.probe import META
+from edge_sfda.models.interface import ExportableDetector, ExportOptions
+from edge_sfda.models.model import Model
+from edge_sfda.models.registry import load_model
+from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.progress import Progress, silent, tracked
-from edge_sfda.runs.workspace import MODEL_FILE, Workspace
+from edge_sfda.runs.workspace import Workspace, model_of
+from edge_sfda_export.artifacts import Artifact, ArtifactBuilder
 from edge_sfda_export.camera import Camera, frames_for
-from edge_sfda_export.drafts import Draft, Drafter
 from edge_sfda_export.file_names import TIMING_CACHE_FILE, FileNames
 from edge_sfda_export.memory_need import require_room
 from edge_sfda_export.parity import TOLERANCES, Parity, Precision
@@ -80,7 +82,7 @@ def export(
         if model is None:
             run = stack.enter_context(Workspace(Path(runs)).holding_latest())
             log.info("Exporting the run %s.", run)
-            model, out = run / MODEL_FILE, out or run
+            model, out = model_of(run), out or run
         frames = Frames(images) if images else frames_for(run) if run else None
         if frames is None or out is None:
             raise InputError("With --model, also give --images (frames from the camera) and --out (a folder).")
@@ -100,34 +102,41 @@ def export(
             progress(stage, done, total)
 
         source = load_model(model, options)
-        source = source.for_range(frames.fix_range(source.spec.pixel_range))
+        if not isinstance(source.detector(META), ExportableDetector):
+            raise InputError(f"{model} is a {source.spec.arch}, whose family does not support export.")
+        source = source.with_spec(pixel_range=frames.fix_range(source.spec.pixel_range))
         camera = Camera(frames, calibrating=precision == "int8" or proposals == "fit")
         try_fp16 = trt and precision is None and _has_fast_fp16(hardware)
         coarsest: Precision = "fp16" if try_fp16 else main
-        require_room(source, camera.size, coarsest, budget)
+        pass_bytes = require_room(source, camera.size, coarsest, budget)
         count, stock_count = _proposal_counts(source, proposals, camera, hardware, watched)
-        drafter = Drafter(
+        builder = ArtifactBuilder(
             source,
-            sha256(Path(model)) if Path(model).is_file() else None,
+            sha256(Path(model)) if Path(model).exists() else None,
             camera,
             coarsest,
-            Economies(count, skip_empty=proposals == "fit" and not for_gpu),  # a GPU would wait at each branch
+            ExportOptions(
+                count or None, skip_empty=proposals == "fit" and not for_gpu
+            ),  # a GPU would wait at each branch
             count < stock_count,
+            pass_bytes,
             hardware,
             budget,
             watched,
         )
         names.folder.mkdir(parents=True, exist_ok=True)
-        drafts = [drafter.onnx(names.main, main, last=not try_fp16)]
+        artifacts = [builder.onnx(names.main, main, last=not try_fp16)]
         if trt:
             timing_cache = (Path(runs) if run else names.folder) / TIMING_CACHE_FILE
             try:
-                drafts += _engine_drafts(drafter, drafts[0], names, timing_cache, try_fp16)
+                artifacts += _engine_artifacts(builder, artifacts[0], names, timing_cache, try_fp16)
             except MissingDependencyError as error:
-                publish(drafts, layout="plain")
+                publish(artifacts, layout="plain")
                 raise MissingDependencyError(f"Wrote {names.main}, but no engine. {error}") from error
-        repository = publish(drafts, layout)
-    files = [ExportedFile(draft.path, draft.manifest.precision, draft.manifest.parity) for draft in drafts]
+        repository = publish(artifacts, layout)
+    files = [
+        ExportedFile(artifact.path, artifact.manifest.precision, artifact.manifest.parity) for artifact in artifacts
+    ]
     return Export(run, camera.size[1], camera.size[0], count, files, repository)
 
 
@@ -145,25 +154,30 @@ def _proposal_counts(
 ) -> tuple[int, int]:
     """The graph's, and the stock model's."""
     detector = model.detector(device if asked == "fit" else torch.device("cpu"))
+    assert isinstance(detector, ExportableDetector)
     stock = detector.stock_regions
+    if isinstance(asked, int) and not stock:
+        raise InputError(f"--proposals does not apply to a {model.spec.arch}.")
     if isinstance(asked, int) and asked > stock:
         raise InputError(f"--proposals {asked} is more than the {stock} that {model.spec.arch} uses.")
-    if asked == "fit":
+    if asked == "fit" and stock:
         paths = camera.calibration_paths
         return fit_proposals(detector, tracked(camera.frames(paths), len(paths), "Fitting proposals", progress)), stock
-    return int(asked or stock), stock
+    return asked if isinstance(asked, int) else stock, stock
 
 
 def _has_fast_fp16(device: torch.device) -> bool:
     return device.type == "cuda" and (5, 3) <= torch.cuda.get_device_capability() != SLOW_AT_FP16
 
 
-def _engine_drafts(drafter: Drafter, main: Draft, names: FileNames, cache: Path, try_fp16: bool) -> list[Draft]:
+def _engine_artifacts(
+    builder: ArtifactBuilder, main: Artifact, names: FileNames, cache: Path, try_fp16: bool
+) -> list[Artifact]:
     optional.tensorrt()
     if try_fp16:
         try:
-            half = drafter.onnx(names.onnx("fp16"), "fp16")
-            return [half, drafter.engine(names.engine, half, cache)]
+            half = builder.onnx(names.onnx("fp16"), "fp16")
+            return [half, builder.engine(names.engine, half, cache)]
         except CheckFailedError as error:
             log.warning("Falling back to fp32. In fp16, %s", error)
-    return [drafter.engine(names.engine, main, cache)]
+    return [builder.engine(names.engine, main, cache)]

@@ -2,23 +2,23 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
-from edge_sfda.data.coco import coco_results
-from edge_sfda.data.frames import Frames, Sources, read_ahead
-from edge_sfda.data.label_formats import read_labels
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.data.frames.collection import Frames, Sources, read_ahead
+from edge_sfda.data.labels.coco import coco_results
+from edge_sfda.data.labels.formats import read_labels
 from edge_sfda.device.threads import sharing_cores_through
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.drawing import draw, encoded
 from edge_sfda.evaluation.runner import Runner
 from edge_sfda.evaluation.scoring import Scores, score
 from edge_sfda.files import replacing
+from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.progress import Progress, silent, tracked
 from edge_sfda.runs.outputs import claim_output_folder
-from edge_sfda_export.runners import open_runner
+from edge_sfda_export.runners.opening import open_runner
 
 DETECTIONS_FILE = "detections.json"
 
@@ -95,7 +95,8 @@ def _detect_and_draw(
     image_ids = {path: number for number, path in enumerate(frames.paths, 1)}
     for path, frame in tracked(frames.stream(frames.paths), len(frames.paths), "Predicting", progress):
         found, name = runner.detect(frame, path), frames.name(path)
-        for row, label in zip(coco_results(found, image_ids[path]), found.labels.tolist(), strict=True):
+        with_own_ids = replace(found, labels=found.labels - runner.first_label)
+        for row, label in zip(coco_results(with_own_ids, image_ids[path]), found.labels.tolist(), strict=True):
             rows.append({"file_name": name, **row, "category_name": runner.classes[label]})
         yield name, encoded(draw(frame, found.above(draw_above), runner.classes), path.suffix)
 

@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge_sfda.data.frames import Frames, Sources, spread
-from edge_sfda.data.geometry import resize
-from edge_sfda.detectors.spec import NO_OPTIONS, ModelOptions
+from edge_sfda.data.augment.geometry import resize
+from edge_sfda.data.frames.collection import Frames, Sources, spread
 from edge_sfda.device import sensors
-from edge_sfda.device.allocator import release_unused
 from edge_sfda.device.memory import PeakMemory
 from edge_sfda.device.threads import sharing_cores
 from edge_sfda.errors import InputError
 from edge_sfda.evaluation.runner import TorchRunner
+from edge_sfda.memory.allocator import release_unused
+from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.progress import Progress, silent, tracked
 from edge_sfda.runs.report import add_to_report
-from edge_sfda.runs.workspace import MODEL_FILE, SAMPLE_FOLDER, Workspace
+from edge_sfda.runs.workspace import SAMPLE_FOLDER, Workspace, model_of
 from edge_sfda.structures import size_of
 from edge_sfda_export.file_names import FileNames
-from edge_sfda_export.runners import open_runner
+from edge_sfda_export.runners.opening import open_runner
 
 DISTINCT_FRAMES = 16
 WARM_UP_CALLS = 5
@@ -68,7 +68,7 @@ def bench(
         raise InputError(f"--calls must be at least 1, not {calls}.")
     if not models:
         run = Workspace(Path(runs)).latest_run()
-        models = [run / MODEL_FILE, *FileNames(run).existing()]
+        models = [model_of(run), *FileNames(run).existing()]
     frames = Frames(images or _sample_folder(models, Path(runs)))
     frames.fix_range(options.pixel_range)
     pixels = [frame for _, frame in frames.stream(spread(frames.paths, DISTINCT_FRAMES))]

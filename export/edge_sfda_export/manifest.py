@@ -29,6 +29,7 @@ class Manifest:
     sha256: str
     model_sha256: str | None = None
     classes: tuple[str, ...]
+    has_background: bool = True  # as the first of the classes
     frame_width: int
     frame_height: int
     pixel_range: tuple[float, float] | None = None

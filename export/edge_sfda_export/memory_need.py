@@ -1,13 +1,17 @@
 """Refusing an export that will not fit, before its slow part."""
 
 import math
+from contextlib import closing
 
-from edge_sfda.adaptation.memory_plan import FLOOR_JITTER
-from edge_sfda.adaptation.workload import META, float_bytes
-from edge_sfda.detectors.model import Model
-from edge_sfda.device.allocator import release_unused
-from edge_sfda.device.budget import Budget, gigabytes
+import torch
+
 from edge_sfda.errors import DoesNotFitError
+from edge_sfda.memory.allocator import release_unused
+from edge_sfda.memory.budget import Budget, gigabytes
+from edge_sfda.memory.plan import FLOOR_JITTER
+from edge_sfda.memory.probe import META, Probe
+from edge_sfda.memory.workload import float_bytes
+from edge_sfda.models.model import Model
 from edge_sfda.structures import Size
 from edge_sfda_export.parity import Precision
 
@@ -21,13 +25,17 @@ FRAME_BYTES_PER_PIXEL = 37  # a few times as bytes, and two or three times as fl
 CUDA_PROVIDER_BYTES, CONVOLUTION_WORKSPACE_BYTES = 200_000_000, 128_000_000
 
 
-def require_room(model: Model, frame_size: Size, precision: Precision, budget: Budget) -> None:
-    weights = float_bytes(model.weights.values())
-    tracing = TRACING_COPIES * weights + _map_bytes(model, frame_size)
-    checking = CHECKING_COPIES * weights + _pass_bytes(model, frame_size)
+def require_room(model: Model, frame_size: Size, precision: Precision, budget: Budget) -> int:
+    """Returns the bytes of one pass through the graph."""
+    weights, detector = float_bytes(model.tensors().values()), model.detector(META)
+    with closing(Probe(model, torch.device("cpu"))) as probe:
+        maps = int(probe.looking()(math.prod(detector.input_size(frame_size))))
+        regions = detector.stock_regions and REGION_COPIES * detector.stock_regions * probe.region_bytes()
+    one_pass = max(maps + regions, FRAME_BYTES_PER_PIXEL * math.prod(frame_size))
+    tracing, checking = TRACING_COPIES * weights + maps, CHECKING_COPIES * weights + one_pass
     # What the process holds now, since loading a model pages in more of the libraries than the floor shows.
     release_unused()
-    held = budget.limit - budget.left() - sum(each.nbytes for each in model.weights.values())
+    held = budget.limit - budget.left() - model.nbytes
     needed = held + RUNTIME_BYTES + MORE_COPIES[precision] * weights + int(max(tracing, checking))
     if needed > budget.limit:
         needed += FLOOR_JITTER
@@ -36,17 +44,9 @@ def require_room(model: Model, frame_size: Size, precision: Precision, budget: B
             "Free some memory, or raise --memory-budget.",
             smallest_budget_bytes=needed,
         )
+    return one_pass
 
 
-def gpu_arena_bytes(model: Model, frame_size: Size, graph_bytes: int) -> int:
+def gpu_arena_bytes(pass_bytes: int, graph_bytes: int) -> int:
     """The most that ONNX Runtime may take for tensors on the GPU. It is generous, as no device has measured it."""
-    return 2 * (graph_bytes + _pass_bytes(model, frame_size)) + CONVOLUTION_WORKSPACE_BYTES
-
-
-def _map_bytes(model: Model, frame_size: Size) -> int:
-    return int(model.footprint.looking * math.prod(model.detector(META).input_size(frame_size)))
-
-
-def _pass_bytes(model: Model, frame_size: Size) -> int:
-    regions = REGION_COPIES * model.detector(META).stock_regions * model.footprint.region
-    return max(_map_bytes(model, frame_size) + regions, FRAME_BYTES_PER_PIXEL * math.prod(frame_size))
+    return 2 * (graph_bytes + pass_bytes) + CONVOLUTION_WORKSPACE_BYTES

@@ -34,6 +34,10 @@ class Tolerance:
     frames: int  # with such boxes, to look for
     fewest_boxes: int
 
+    def with_rounded_frames(self) -> "Tolerance":
+        """A library that resizes in bytes adds noise, which the graph does not. It moves scores as float16 does."""
+        return max(self, TOLERANCES["fp16"], key=lambda each: each.score)
+
     def with_fewer_proposals(self) -> "Tolerance":
         """A neighbouring proposal then stands in for many a box, and the faint ones go."""
         return replace(TOLERANCES["int8"], above=0.5, share=min(self.share, 0.95))

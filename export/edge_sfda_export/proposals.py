@@ -7,10 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from edge_sfda.data.geometry import stored_image
-from edge_sfda.data.photometric import to_float
-from edge_sfda.detectors.protocol import Detector
-from edge_sfda.structures import size_of
+from edge_sfda.data.augment.photometric import to_float
+from edge_sfda.models.interface import ExportableDetector
 from edge_sfda_export.parity import TOLERANCES, score_gaps
 
 log = logging.getLogger(__name__)
@@ -22,12 +20,12 @@ HEADROOM_FACTOR, HEADROOM_PROPOSALS = 2, 32
 MULTIPLE = 8
 
 
-def fit_proposals(detector: Detector, frames: Iterable[Tensor]) -> int:
+def fit_proposals(detector: ExportableDetector, frames: Iterable[Tensor]) -> int:
     stock, tolerance = detector.stock_regions, TOLERANCES["fp32"].with_fewer_proposals()
     counts = sorted({stock, *(math.ceil(stock * 0.8**step) for step in range(24))})
     lost, total = torch.zeros(len(counts)), 0
     for frame in frames:
-        image = to_float(stored_image(frame, detector.input_size(size_of(frame))).to(detector.device))
+        image = to_float(detector.stored_image(frame).to(detector.device))
         found = detector.detect_from_fewer(image, counts)
         lost += torch.stack([(score_gaps(found[-1], each, tolerance) > tolerance.score).sum() for each in found])
         total += len(found[-1].above(tolerance.above))

@@ -47,8 +47,8 @@ def to_input(frame: Tensor) -> Tensor:
     return frame.permute(1, 2, 0)[None].contiguous()
 
 
-def from_outputs(outputs: Sequence[Tensor]) -> Detections:
+def from_outputs(outputs: Sequence[Tensor], first_label: int) -> Detections:
     """Copies, because a backend may reuse its buffers."""
     boxes, scores, labels, count = outputs
     real = slice(int(count[0]))
-    return Detections(boxes[0, real].clone(), scores[0, real].clone(), labels[0, real].long())
+    return Detections(boxes[0, real].clone(), scores[0, real].clone(), labels[0, real].long() + first_label)

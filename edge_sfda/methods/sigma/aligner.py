@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edge_sfda.detectors.protocol import Detector
 from edge_sfda.methods.sigma.bank import MemoryBank
 from edge_sfda.methods.sigma.discriminators import domain_errors, map_discriminator, node_discriminator, plain_norm
 from edge_sfda.methods.sigma.matching import Affinity, match, quadratic_loss
 from edge_sfda.methods.sigma.nodes import Nodes, dealt_in_two, evenly
 from edge_sfda.methods.sigma.settings import SigmaSettings
+from edge_sfda.models.interface import SiteDetector
 
 WIDTH, DROPOUT, INITIAL_SPREAD = 256, 0.1, 0.01
 FEWEST_NODES, SHOWN_NODES = 6, 40
@@ -33,7 +33,7 @@ class Attention(nn.Module):
 
 
 class Aligner(nn.Module):
-    def __init__(self, detector: Detector, settings: SigmaSettings) -> None:
+    def __init__(self, detector: SiteDetector, settings: SigmaSettings) -> None:
         super().__init__()
         self.settings, classes = settings, len(detector.spec.classes)
         self.node_discriminator = node_discriminator(detector.site_width, WIDTH)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edge_sfda.device.crew import Crew
+from edge_sfda.device.distributed import DistributedContext
 from edge_sfda.structures import Sites
 
 PER_LEVEL, OBJECTS_PER_BACKGROUND, MOST_NODES = 100, 8, 600
@@ -41,10 +41,10 @@ def evenly(rows: Tensor, count: int) -> Tensor:
     return rows[(2 * torch.arange(count) + 1) * len(rows) // max(1, 2 * count)]
 
 
-def draw_nodes(sites: Sites, pick: Pick, crew: Crew, counted: bool = True) -> Nodes:
+def draw_nodes(sites: Sites, pick: Pick, world: DistributedContext, counted: bool = True) -> Nodes:
     """From the sites of all processes, but for those that are not `counted`. Each process gets the same nodes."""
     own = len(sites.scores) * counted
-    parts = crew.gather(torch.stack([sites.levels, sites.labels, sites.scores])[:, :own])
+    parts = world.gather(torch.stack([sites.levels, sites.labels, sites.scores])[:, :own])
     levels, labels, scores = torch.cat(parts, 1)
     chosen = [torch.zeros(0, dtype=torch.int64)]
     for level in levels.unique():
@@ -53,12 +53,12 @@ def draw_nodes(sites: Sites, pick: Pick, crew: Crew, counted: bool = True) -> No
         chosen += [objects, evenly(background, len(objects) // OBJECTS_PER_BACKGROUND)]
     rows = evenly(torch.cat(chosen), MOST_NODES)
 
-    local = rows - sum(part.shape[1] for part in parts[: crew.rank])
+    local = rows - sum(part.shape[1] for part in parts[: world.rank])
     is_own = (local >= 0) & (local < own)
     features = sites.features.new_zeros(len(rows), sites.features.shape[1])
     features[is_own] = sites.features[local[is_own]]
     # Only this process can pass a gradient back from its nodes, and the processes' gradients are averaged.
-    features = crew.total(features) + crew.size * (features - features.detach())
+    features = world.total(features) + world.size * (features - features.detach())
     return Nodes(features, (labels[rows] * (scores[rows] > OBJECT_ABOVE)).long())
 
 

@@ -1,0 +1,1 @@
+"""Finding, decoding and choosing a camera's frames."""

@@ -1,1 +1,0 @@
-"""Model files and detector families. No other package knows how torchvision builds a detector."""

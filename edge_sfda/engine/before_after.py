@@ -1,0 +1,26 @@
+"""What models see in a few frames, for the reports of runs that have no gate."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.engine.context import RunContext
+from edge_sfda.methods.views import PLAIN, input_images, look
+from edge_sfda.models.model import Model
+from edge_sfda.runs.comparison import Compared
+from edge_sfda.structures import size_of
+
+COUNTED_FRAMES = 24
+
+
+def predictions(model: Model, frames: Frames, paths: list[Path], context: RunContext) -> Iterator[Compared]:
+    detector = model.detector(context.device)
+    for path, image in input_images(detector, frames, paths):
+        [(found, _)] = look(detector, [image], PLAIN, context.micro_batches)
+        yield Compared(path, size_of(image), found, None)
+
+
+def with_after(before: list[Compared], model: Model, frames: Frames, context: RunContext) -> Iterator[Compared]:
+    by_path = {each.path: each for each in before}
+    for each in predictions(model, frames, list(by_path), context):
+        yield Compared(each.path, each.size, by_path[each.path].before, each.before)

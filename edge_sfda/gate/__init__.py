@@ -1,0 +1,1 @@
+"""Choosing between models without labels."""

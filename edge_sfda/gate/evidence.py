@@ -1,0 +1,177 @@
+"""Judging a candidate against the source model, without labels. docs/gate.md says how well it works.
+
+A real object is found again when the frame is mirrored or zoomed, and a false alarm mostly is not.
+Agreement alone would crown a model that finds three easy boxes, and a count of boxes one that
+hallucinates. So evidence is agreeing score over the square root of all score, and hard checks come first.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from edge_sfda.methods.views import PLAIN, View
+from edge_sfda.structures import Detections
+
+VIEWS = (PLAIN, View(mirrored=True), View(1.3, mirrored=True))
+
+CONFIDENT = 0.5  # score
+STILL_FOUND = 0.3  # score
+FLOOD_PER_FRAME = 40
+FEWEST_OBJECTS = 8  # below this, counts say nothing
+KEPT_OVERALL, KEPT_PER_CLASS, KEPT_BUSY_FRAMES = 0.7, 0.35, 0.5
+LEAST_STABILITY = 0.4
+# These hold for this many frames or more, and tighten with fewer.
+AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
+# Self-training teaches agreement between views, so it raises the evidence even where it gains nothing.
+SELF_TRAINING_HANDICAP = 0.11
+CLEAR_LOSS = 0.04  # of evidence, against the model in service
+RESAMPLES, LEAST_CERTAINTY = 200, 0.9
+
+Predictions = list[tuple[Detections, ...]]
+"""For each held-out frame, a model's detections in each of `VIEWS`."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    gain: float  # evidence over the source's, less one
+    objections: list[str]  # in plain words; none means accepted
+    stability: float
+    boxes_per_frame: float
+
+    @staticmethod
+    def refusal(objection: str) -> "Judgement":
+        return Judgement(-1.0, [objection], 0.0, 0.0)
+
+
+def judge(
+    candidate: Predictions, source: Predictions, classes: tuple[str, ...], self_trained: bool = False
+) -> Judgement:
+    if not all(
+        found.boxes.isfinite().all() and found.scores.isfinite().all() for views in candidate for found in views
+    ):
+        return Judgement.refusal("its output is not finite")
+    new_by_view, old_by_view = _agreement(candidate), _agreement(source)
+    new, old = new_by_view.mean(1), old_by_view.mean(1)
+    gain = float(_evidence(new.sum(0)) / _evidence(old.sum(0))) - 1
+    stability, old_stability = _stability(new), _stability(old)
+    caution = _caution(source)
+    objections = _collapse(candidate, source, classes, "the source")
+    if _confirmed_count(candidate) < FEWEST_OBJECTS:
+        objections.append("it finds too few objects to be judged")
+    unsteady = "its boxes are unsteady when a frame is"
+    zoomed, old_zoomed = _stability(new_by_view[:, -1]), _stability(old_by_view[:, -1])
+    if stability < (needed := max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability)):
+        objections.append(f"{unsteady} mirrored or zoomed ({stability:.0%} agree, and {needed:.0%} must)")
+    elif zoomed < (needed := (1 - ZOOM_STABILITY_LOSS / caution) * old_zoomed):
+        objections.append(f"{unsteady} zoomed ({zoomed:.0%} agree, and {needed:.0%} must)")
+    if gain < (needed := LEAST_GAIN * caution + SELF_TRAINING_HANDICAP * self_trained):
+        objections.append(f"it is not clearly better (evidence {gain:+.0%}, and {needed:+.0%} is needed)")
+    elif _certainty(new, old) < LEAST_CERTAINTY:
+        objections.append(f"its gain (evidence {gain:+.0%}) rests on too few frames")
+    return Judgement(gain, objections, stability, boxes_per_frame(candidate))
+
+
+def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...]) -> list[str]:
+    """The ways in which a model is clearly worse than a rival. Frames in which the rival sees nothing show none."""
+    if _confirmed_count(rival) < FEWEST_OBJECTS:
+        return []
+    found = _collapse(model, rival, classes, "the other")
+    own, other = _agreement(model).mean(1), _agreement(rival).mean(1)
+    gain = float(_evidence(own.sum(0)) / _evidence(other.sum(0))) - 1
+    if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:
+        found.insert(0, f"its evidence of real objects is {-gain:.0%} lower")
+    return found
+
+
+def boxes_per_frame(predictions: Predictions) -> float:
+    return float(_confident_counts(predictions).mean())
+
+
+def still_found(earlier: Detections, now: Detections) -> Tensor:
+    """For each earlier detection, whether one of its class and place remains."""
+    return _support(earlier, now, _overlaps) > STILL_FOUND
+
+
+def _caution(predictions: Predictions) -> float:
+    return max(1.0, AMPLE_FRAMES / len(predictions)) ** 0.5
+
+
+def _confirmed_count(predictions: Predictions) -> int:
+    return sum(len(_confirmed(views)) for views in predictions)
+
+
+def _collapse(candidate: Predictions, source: Predictions, classes: tuple[str, ...], rival: str) -> list[str]:
+    """The ways in which a ruined model can look steady."""
+    objections = []
+    new, old = _confident_counts(candidate), _confident_counts(source)
+    if new.mean() > max(FLOOD_PER_FRAME, 2 * float(old.mean())):
+        objections.append(f"it floods frames with boxes ({new.mean():.0f} each)")
+    if (old > 0).sum() >= FEWEST_OBJECTS and (new > 0).sum() < KEPT_BUSY_FRAMES * (old > 0).sum():
+        objections.append(f"it finds something in {int((new > 0).sum())} frames, and {rival} in {int((old > 0).sum())}")
+
+    certain = [_confirmed(views) for views in source]
+    labels = torch.cat([found.labels for found in certain])
+    kept = torch.cat([still_found(old, new[0]) for old, new in zip(certain, candidate, strict=True)])
+    groups = [("objects", kept, KEPT_OVERALL)] if len(kept) >= 2 * FEWEST_OBJECTS else []
+    groups += [(f"{classes[label]} boxes", kept[labels == label], KEPT_PER_CLASS) for label in labels.unique().tolist()]
+    for name, found_again, least in groups:
+        if len(found_again) >= FEWEST_OBJECTS and found_again.float().mean() < least:
+            objections.append(
+                f"it loses {int((~found_again).sum())} of the {len(found_again)} {name} that {rival} is sure of"
+            )
+    return objections
+
+
+def _confident_counts(predictions: Predictions) -> Tensor:
+    return torch.tensor([float(len(views[0].above(CONFIDENT))) for views in predictions])
+
+
+def _confirmed(views: tuple[Detections, ...]) -> Detections:
+    """The confident detections of the plain view that the other views, on average, are confident of too."""
+    plain = views[0].above(CONFIDENT)
+    return plain[torch.stack([_support(plain, other, _overlaps) for other in views[1:]]).mean(0) > CONFIDENT]
+
+
+def _agreement(predictions: Predictions) -> Tensor:
+    """(frames, other views, 2): the squared score on which a view agrees with the plain one, and all of it."""
+    sums = torch.zeros(len(predictions), len(VIEWS) - 1, 2)
+    for rows, (plain, *others) in zip(sums, predictions, strict=True):
+        for row, other in zip(rows, others, strict=True):
+            for one, second in ((plain, other), (other, plain)):
+                row[0] += one.scores @ _support(one, second, _closeness)
+                row[1] += one.scores @ one.scores
+    return sums / 2
+
+
+def _support(found: Detections, other: Detections, credit: Callable[[Tensor], Tensor]) -> Tensor:
+    """For each detection, the best score among `other`'s of its class, weighted by their overlap."""
+    if not len(other):
+        return torch.zeros(len(found))
+    return (credit(box_iou(found.boxes, other.boxes)) * (found.labels[:, None] == other.labels) * other.scores).amax(1)
+
+
+def _overlaps(iou: Tensor) -> Tensor:
+    return iou > 0.5
+
+
+def _closeness(iou: Tensor) -> Tensor:
+    return ((iou - 0.3) / 0.5).clamp(0, 1)
+
+
+def _evidence(sums: Tensor) -> Tensor:
+    # One imaginary object keeps the ratio finite for a model that finds nothing.
+    return (sums[..., 0] + 1) / (sums[..., 1] + 1).sqrt()
+
+
+def _stability(rows: Tensor) -> float:
+    agreeing, everything = rows.sum(0).tolist()
+    return agreeing / (everything + 1)
+
+
+def _certainty(new: Tensor, old: Tensor) -> float:
+    """How often the candidate still wins when the held-out frames are drawn again, with replacement."""
+    draws = torch.randint(len(new), (RESAMPLES, len(new)), generator=torch.Generator().manual_seed(0))
+    return float((_evidence(new[draws].sum(1)) > _evidence(old[draws].sum(1))).float().mean())

@@ -1,0 +1,156 @@
+"""Putting candidates before the gate, and saying in plain words which one won."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from edge_sfda.data.batching import batched
+from edge_sfda.data.frames.collection import Frames
+from edge_sfda.engine.context import RunContext
+from edge_sfda.engine.deadline import OutOfTimeError
+from edge_sfda.engine.loop import History
+from edge_sfda.engine.results import Outcome
+from edge_sfda.errors import InputError
+from edge_sfda.gate import evidence
+from edge_sfda.gate.holdout import FEWEST_HELD_OUT
+from edge_sfda.methods.views import look, stored_images
+from edge_sfda.models.interface import Detector
+from edge_sfda.models.model import Model, first_non_finite
+from edge_sfda.runs.comparison import Compared
+from edge_sfda.runs.record import Verdict
+from edge_sfda.structures import Detections, Size, size_of
+
+JUDGED_TOGETHER = 8  # frames
+
+
+@dataclass
+class _Entry:
+    name: str
+    model: Model
+    self_trained: bool = False
+    only_teaches: bool = False
+    predictions: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
+    judgement: evidence.Judgement = field(
+        default_factory=lambda: evidence.Judgement.refusal("there was no time to judge it")
+    )
+
+
+class ModelSelector:
+    """Holds the best model so far. That is the source, until the gate accepts another.
+
+    Frames are read anew for each round, so that they take no memory during training. If the camera has
+    overwritten some, every model looks at the new ones: all are always judged on the same pixels.
+    """
+
+    def __init__(self, source: Model, frames: Frames, held_out: list[Path], context: RunContext) -> None:
+        self.frames, self.held_out, self.context = frames, held_out, context
+        self.source, self.entries = _Entry("the source model", source), list[_Entry]()
+        self.baseline: evidence.Predictions = []
+        self._judged: dict[bytes, tuple[Path, Size]] = {}
+
+    @property
+    def winner(self) -> _Entry | None:
+        return self._best(only_teaches=False)
+
+    @property
+    def best_teacher(self) -> Model:
+        return (self._best(only_teaches=True) or self.source).model
+
+    @property
+    def best(self) -> Model:
+        return (self.winner or self.source).model
+
+    @property
+    def anything_found(self) -> bool:
+        return self._best(only_teaches=True) is not None or evidence.boxes_per_frame(self.baseline) > 0
+
+    def enter(
+        self, candidates: dict[str, Model], subject: str, self_trained: bool = False, only_teaches: bool = False
+    ) -> None:
+        self.entries += [_Entry(name, model, self_trained, only_teaches) for name, model in candidates.items()]
+        sound = []
+        for entry in self.entries:
+            if key := first_non_finite(entry.model.tensors()):
+                entry.judgement = evidence.Judgement.refusal(f"its {key} is not finite")
+            else:
+                sound.append(entry)
+        seen = self._predict([self.source, *sound], subject)
+        if len(seen) < FEWEST_HELD_OUT:  # too many have vanished, so only the earlier judgements stand
+            if not self.baseline:
+                raise InputError(f"The frames in {self.frames} have vanished.")
+            for entry in self.entries[-len(candidates) :]:
+                entry.judgement = evidence.Judgement.refusal("the frames to judge it by have vanished")
+            return
+        self._judged, self.baseline = seen, [self.source.predictions[frame] for frame in seen]
+        for entry in sound:
+            classes = entry.model.spec.classes
+            entry.judgement = evidence.judge(self.predictions_of(entry), self.baseline, classes, entry.self_trained)
+
+    def predictions_of(self, entry: _Entry) -> evidence.Predictions:
+        return [entry.predictions[frame] for frame in self._judged]
+
+    def outcome(self, history: History, remarks: list[str]) -> Outcome:
+        count = len(self.baseline)
+        if self.winner:
+            won, before = self.winner.judgement, evidence.boxes_per_frame(self.baseline)
+            reasons = [
+                f"Chose {self.winner.name}: on {count} held-out frames its evidence of real objects is "
+                f"{won.gain:.0%} above the source's.",
+                f"Confident boxes went from {before:.1f} to {won.boxes_per_frame:.1f} per "
+                f"frame, and {won.stability:.0%} of its score holds when a frame is mirrored or zoomed.",
+            ]
+        else:
+            reasons = [f"Kept the source model: nothing was clearly better on {count} held-out frames."]
+        for entry in self.entries:  # teachers are only in the findings
+            if entry.judgement.objections and not entry.only_teaches:
+                reasons.append(f"Refused {entry.name}: {'; '.join(entry.judgement.objections)}.")
+        teacher = self._best(only_teaches=True)
+        findings = {
+            "held_out_frames": count,
+            "candidates": [{"name": entry.name, **asdict(entry.judgement)} for entry in self.entries],
+            "chosen": self.winner and self.winner.name,
+            "first_teacher": teacher and teacher.name,
+        }
+        comparison = [
+            Compared(
+                *place, self.source.predictions[frame][0], self.winner.predictions[frame][0] if self.winner else None
+            )
+            for frame, place in self._judged.items()
+        ]
+        verdict: Verdict = "adapted" if self.winner else "kept-source"
+        return Outcome(self.best, verdict, reasons + remarks, history, findings, comparison)
+
+    def _best(self, only_teaches: bool) -> _Entry | None:
+        accepted = [
+            each for each in self.entries if each.only_teaches == only_teaches and not each.judgement.objections
+        ]
+        return max(accepted, key=lambda entry: entry.judgement.gain, default=None)
+
+    def _predict(self, entries: list[_Entry], subject: str) -> dict[bytes, tuple[Path, Size]]:
+        """Show each model the frames that it has not seen. Returns the frames as they are now, by their hashes."""
+        context, seen = self.context, dict[bytes, tuple[Path, Size]]()
+        detectors = [entry.model.detector(context.device) for entry in entries]
+        context.progress(f"Judging {subject}", 0, len(self.held_out))
+        for group in batched(stored_images(detectors[0], self.frames, self.held_out), JUDGED_TOGETHER):
+            hashed = {hashlib.sha256(image.numpy().tobytes()).digest(): (path, image) for path, image in group}
+            images = {frame: image.to(context.device) for frame, (_, image) in hashed.items()}
+            try:
+                for entry, detector in zip(entries, detectors, strict=True):
+                    self._show(entry, detector, images)
+            except OutOfTimeError:
+                if 2 * len(seen) < len(self.held_out) or len(seen) < FEWEST_HELD_OUT:
+                    raise
+                break  # most of the frames will do, and the gate is stricter with fewer
+            seen |= {frame: (path, size_of(image)) for frame, (path, image) in hashed.items()}
+            context.progress(f"Judging {subject}", len(seen), len(self.held_out))
+        return seen
+
+    def _show(self, entry: _Entry, detector: Detector, images: dict[bytes, Tensor]) -> None:
+        new = {frame: image for frame, image in images.items() if frame not in entry.predictions}
+        views = [
+            [found for found, _ in look(detector, new.values(), view, self.context.micro_batches)]
+            for view in evidence.VIEWS
+        ]
+        entry.predictions |= zip(new, zip(*views, strict=True), strict=True)

@@ -1,0 +1,1 @@
+"""Model files and detector families. No other package knows how a library builds a detector."""

@@ -1,0 +1,1 @@
+"""Reading the files of `torch.save` without running anything in them."""

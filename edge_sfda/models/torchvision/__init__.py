@@ -1,0 +1,1 @@
+"""torchvision's detectors, from state dicts."""

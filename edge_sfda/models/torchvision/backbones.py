@@ -1,0 +1,90 @@
+"""The ImageNet networks that may sit under the feature pyramid."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision.models import get_model
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+from edge_sfda.models.interface import Weights
+from edge_sfda.models.torchvision.build import Build
+
+BODY = "backbone.body."
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    stages: dict[int, tuple[str, int]]  # each layer that can be returned: its block and channels
+    stem: tuple[str, ...]  # the blocks at stride 4 and finer
+    telltale: str  # a tensor that it has
+    telltale_of_another: str  # one that only a relative has
+
+    def fits(self, weights: Weights) -> bool:
+        return BODY + self.telltale in weights and BODY + self.telltale_of_another not in weights
+
+    def with_pyramid(self, build: Build, norm: type[nn.Module] | None = None) -> BackboneWithFPN:
+        # As in torchvision's detectors. The MobileNet classifiers' own norms learn their statistics ten times slower.
+        network = get_model(self.name, weights=None, norm_layer=nn.BatchNorm2d)
+        blocks, channels = zip(*(self.stages[layer] for layer in build.returned_layers), strict=True)
+        extra = None
+        if build.extra_blocks != "pool":
+            extra = LastLevelP6P7(
+                build.fpn_channels if build.extra_blocks == "p6p7" else channels[-1], build.fpn_channels
+            )
+        names = {block: str(level) for level, block in enumerate(blocks)}
+        body = getattr(network, "features", network)
+        return BackboneWithFPN(body, names, list(channels), build.fpn_channels, extra, norm)
+
+    def pyramid_in(self, weights: Weights) -> dict[str, Any]:
+        """The fields of a `Build` that the tensors' shapes give away."""
+        laterals = {
+            int(found[1]): value
+            for key, value in weights.items()
+            if (found := re.fullmatch(r"backbone\.fpn\.inner_blocks\.(\d+)\.0\.weight", key)) and value.dim() == 4
+        }
+        layers, unused = list[int](), sorted(self.stages, reverse=True)
+        for _, lateral in sorted(laterals.items(), reverse=True):
+            # Where two layers are equally wide, the later one is the usual choice.
+            unused = [layer for layer in unused if not layers or layer < layers[0]]
+            layers[:0] = [layer for layer in unused if self.stages[layer][1] == lateral.shape[1]][:1]
+        if not laterals or len(layers) < len(laterals):
+            return {}
+        width, p6 = len(laterals[max(laterals)]), weights.get("backbone.fpn.extra_blocks.p6.weight")
+        extra = "pool" if p6 is None else "p6p7" if p6.shape[1:2] == torch.Size([width]) else "p6p7-from-body"
+        return {"returned_layers": tuple(layers), "fpn_channels": width, "extra_blocks": extra}
+
+
+def _resnet(depth: int, blocks: int) -> Backbone:
+    """`blocks` counts those of its third layer."""
+    width, last = (256, "conv3") if depth >= 50 else (64, "conv2")
+    stages = {layer: (f"layer{layer}", width * 2 ** (layer - 1)) for layer in (1, 2, 3, 4)}
+    relative = f"layer3.{blocks - 1}.conv3" if depth == 34 else f"layer3.{blocks}.{last}"
+    telltales = f"layer3.{blocks - 1}.{last}.weight", f"{relative}.weight"
+    return Backbone(f"resnet{depth}", stages, ("conv1", "bn1", "layer1"), *telltales)
+
+
+def _mobilenet(version: str, channels: dict[int, int], telltale: str) -> Backbone:
+    """`channels` is by the block that begins each stage."""
+    stages = {layer: (str(block), width) for layer, (block, width) in enumerate(channels.items())}
+    stem = tuple(map(str, range(list(channels)[2])))
+    return Backbone(f"mobilenet_{version}", stages, stem, telltale, "conv1.weight")
+
+
+RESNETS = (
+    _resnet(18, 2),
+    _resnet(34, 6),
+    _resnet(50, 6),
+    _resnet(101, 23),
+    _resnet(152, 36),
+)
+MOBILENETS = (
+    _mobilenet("v2", {0: 32, 2: 24, 4: 32, 7: 64, 14: 160, 18: 1280}, "1.conv.1.weight"),
+    _mobilenet("v3_small", {0: 16, 1: 16, 2: 24, 4: 40, 9: 96, 12: 576}, "1.block.1.fc1.weight"),
+    _mobilenet("v3_large", {0: 16, 2: 24, 4: 40, 7: 80, 13: 160, 16: 960}, "1.block.1.0.weight"),
+)
+BACKBONES = {backbone.name: backbone for backbone in (*RESNETS, *MOBILENETS)}

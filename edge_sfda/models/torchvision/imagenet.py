@@ -1,0 +1,38 @@
+"""Starting a new detector's backbone from a trained one."""
+
+from pathlib import Path
+
+from torchvision.models import get_model_weights
+
+from edge_sfda.errors import InputError
+from edge_sfda.models.checkpoints.state_dict import (
+    BATCH_COUNTER,
+    read_weights,
+    require_shapes,
+)
+from edge_sfda.models.interface import Weights
+from edge_sfda.models.model import first_non_finite
+from edge_sfda.models.torchvision.backbones import BODY, Backbone
+from edge_sfda.models.torchvision.published import fetch
+
+IMAGENET = "imagenet"
+
+
+def body_weights(source: str | Path, backbone: Backbone, detector: Weights) -> Weights:
+    """The tensors for the body of `detector`, from torchvision, or from the file of a classifier or a detector."""
+    expected = {key.removeprefix(BODY): value for key, value in detector.items() if key.startswith(BODY)}
+    last = [key for key in expected if BATCH_COUNTER not in key][-1]
+    if source == IMAGENET:
+        # The first edition is the one that torchvision's own detectors start from.
+        found = fetch(get_model_weights(backbone.name).IMAGENET1K_V1, last)
+    else:
+        found = read_weights(Path(source), [last], f"Give the weights of torchvision's {backbone.name}.")
+    blocks = {key.partition(".")[0] for key in expected}
+    body = {key: value for key, value in found.items() if key.partition(".")[0] in blocks}
+    try:
+        require_shapes(body, expected)
+    except ValueError as error:
+        raise InputError(f"{source} is not a {backbone.name}: {error}.") from error
+    if key := first_non_finite(body):
+        raise InputError(f"{source} is damaged: {key} holds NaN or infinity.")
+    return {BODY + key: value for key, value in body.items()}

@@ -1,0 +1,1 @@
+"""The DETR family, from Hugging Face transformers."""

@@ -1,0 +1,1 @@
+"""Folders in the form that a server reads."""

@@ -1,0 +1,1 @@
+"""Tracing a detector into ONNX, and rewriting the graph."""
