@@ -16,21 +16,11 @@ FAINTEST_SCORE = 0.01
 CANDIDATES = 1000  # that enter NMS
 
 
-class DenseDetector(ExportableDetector):
+class BoxSelection:
     """N images    A boxes per image    C classes, of which class c has the label c + 1"""
 
     nms_iou: float | None = None  # None where the network gives each object one box
     best_class_only = True  # or else a box may be found once for each class
-
-    @abstractmethod
-    def raw_outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, A, 4) boxes and (N, A, C) scores of (N, 3, h, w) images, with no shape that depends on their content."""
-
-    def predict(self, images: Sequence[Tensor]) -> list[Detections]:
-        return self.select(*self.raw_outputs(torch.stack(list(images))), size_of(images[0]))
-
-    def static_graph(self, frame_size: Size, options: ExportOptions) -> StaticGraph:
-        return _DenseGraph(self, frame_size, options.proposals).eval()
 
     def select(self, boxes: Tensor, scores: Tensor, size: Size, limit: int | None = None) -> list[Detections]:
         """The detections among raw outputs. `limit` is on the candidates."""
@@ -53,6 +43,18 @@ class DenseDetector(ExportableDetector):
         best, places = scores.flatten().topk(min(count * classes, limit))
         rows = places // classes
         return boxes[rows], best, places - rows * classes + 1
+
+
+class DenseDetector(BoxSelection, ExportableDetector):
+    @abstractmethod
+    def raw_outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, A, 4) boxes and (N, A, C) scores of (N, 3, h, w) images, with no shape that depends on their content."""
+
+    def predict(self, images: Sequence[Tensor]) -> list[Detections]:
+        return self.select(*self.raw_outputs(torch.stack(list(images))), size_of(images[0]))
+
+    def static_graph(self, frame_size: Size, options: ExportOptions) -> StaticGraph:
+        return _DenseGraph(self, frame_size, options.proposals).eval()
 
 
 class _DenseGraph(StaticGraph):
