@@ -18,7 +18,8 @@ import edge_sfda.adaptation.adapt  # noqa: F401
 from edge_sfda.adaptation.recipes import DEFAULT, RECIPES
 from edge_sfda_cli.main import main
 
-RECIPES["small"] = replace(DEFAULT, gating=None, schedule=replace(DEFAULT.schedule, epochs=3, batch_size=3))
+# At the usual rate a random model loses its detections, which is refused.
+RECIPES["small"] = replace(DEFAULT, gating=None, schedule=replace(DEFAULT.schedule, epochs=3, batch_size=3, rate=1e-5))
 COMMAND = ["adapt", *sys.argv[1:], "--recipe", "small", "--device", "cpu", "--resume"]
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from edge_sfda.device.cuda_provider import CUDA, has_cuda_provider
 from edge_sfda_cli.main import run
@@ -27,6 +28,13 @@ def test_a_jetson_with_the_wrong_packages_is_told_each_fix(cli, machine, monkeyp
         monkeypatch.setitem(sys.modules, missing, None)
     expected = dict.fromkeys(["jetpack", "cuda", "torchvision", "onnxruntime"], "fault") | {"tensorrt": "warning"}
     assert faults(cli("doctor", expect=3)) == expected
+
+
+def test_jetpacks_own_torch_is_too_old_for_yolo_and_detr(cli, machine, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.5.0a0+872d972e41.nv24.08"))
+    answer = cli("doctor", "--device", "cpu")
+    assert faults(answer) == {"families": "warning"}
+    assert any("need torch 2.6" in check["found"] for check in answer["checks"])
 
 
 def test_a_full_disk_exits_4(cli, machine, monkeypatch):

@@ -137,7 +137,7 @@ def export(
 @app.command()
 def bench(
     models: Annotated[
-        list[str] | None, Argument(help=".pth, .onnx or .engine files. Default: the latest run's.")
+        list[str] | None, Argument(help="Models, .onnx or .engine files. Default: the latest run's.")
     ] = None,
     images: o.OptionalImages = None,
     calls: Annotated[int, Option(min=1, help="Timed calls per model.")] = 100,

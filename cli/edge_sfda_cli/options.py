@@ -10,12 +10,12 @@ from edge_sfda.errors import InputError
 if TYPE_CHECKING:
     from edge_sfda import ModelOptions
 
-_MODEL = "A checkpoint, or torchvision:<constructor> for the published COCO weights."
+_MODEL = "A torchvision checkpoint, a YOLO .pt, a transformers folder, hf:OWNER/NAME or torchvision:<constructor>."
 _IMAGES = "A folder of frames, a frame or a video. Give several by repeating it."
 
 Model = Annotated[str, Option(metavar="FILE", help=_MODEL)]
 OptionalModel = Annotated[str | None, Option(metavar="FILE", help=_MODEL)]
-AnyModel = Annotated[str, Option(metavar="FILE", help="A .pth, .onnx or .engine file, or torchvision:<constructor>.")]
+AnyModel = Annotated[str, Option(metavar="FILE", help="An .onnx or .engine file, or any model that adapt takes.")]
 Images = Annotated[list[Path], Option(metavar="PATH", help=_IMAGES)]
 # So that a shell's `--images clips/*.mp4` works.
 MoreImages = Annotated[list[Path] | None, Argument(hidden=True, metavar="[PATH]")]
@@ -33,7 +33,7 @@ CheckpointEvery = Annotated[
 Resume = Annotated[bool, Option("--resume", help="Go on with the stopped run, or start one if none is.")]
 Arch = Annotated[str | None, Option(help="Such as fcos_resnet50_fpn, for a new model or one without a .json file.")]
 Classes = Annotated[str | None, Option(help="Class names in the model's order, separated by commas.")]
-MinSize = Annotated[int | None, Option(min=1, help="The short side to which the model resizes frames.")]
+MinSize = Annotated[int | None, Option(min=1, help="The input size: the short side of a frame, or a YOLO's imgsz.")]
 MaxSize = Annotated[int | None, Option(min=1, help="The limit on the long side after resizing.")]
 PixelRange = Annotated[
     str | None,

@@ -49,7 +49,8 @@ def of_run(run: Run) -> Report:
 
 def of_export(done: Export) -> Report:
     size = f"{done.frame_width}×{done.frame_height}"
-    lines = [f"Exported {done.run or 'the model'} for {size} frames, with {done.proposals} proposals."]
+    proposals = f", with {done.proposals} proposals" if done.proposals else ""
+    lines = [f"Exported {done.run or 'the model'} for {size} frames{proposals}."]
     lines += [
         f"  {file.path} ({file.precision}): parity {file.parity.status}; {file.parity.detail}" for file in done.files
     ]

@@ -119,8 +119,12 @@ def self_train(
     else:
         if labels := checkpoint.read("labels"):
             objective.labeller.restore(labels["opinions"])
+            objective.labeller.top_scores = labels.get("top_scores", [])
             objective.sampler.restore(labels["deck"], context.device)
-        checkpoint.track("labels", lambda: {"opinions": objective.labeller.state(), "deck": objective.sampler.state()})
+        labeller, sampler = objective.labeller, objective.sampler
+        checkpoint.track(
+            "labels", lambda: {"opinions": labeller.state(), "top_scores": labeller.top_scores, "deck": sampler.state()}
+        )
         with objective.offload.parked():
             history = fit(objective, recipe.schedule, context)
         if objective.graph and objective.last_nodes is not None:

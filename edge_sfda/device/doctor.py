@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,7 @@ Finding = tuple[Status, str] | tuple[Status, str, str]
 OLDEST_TORCH, OLDEST_TENSORRT, OLDEST_L4T = (2, 5), (10, 3), (36, 4)
 # What the smallest model takes.
 LEAST_MEMORY, LEAST_DISK = 1_200_000_000, 500_000_000
+FAMILY_LIBRARIES = ("ultralytics", "transformers")
 MATCHED_PAIR = (
     "Install torch and torchvision together, as a matched pair. On a Jetson, take the pair built for its JetPack."
 )
@@ -68,6 +70,7 @@ def _examinations(runs: Path, device: str) -> dict[str, tuple[Callable[[], Findi
         "numpy": (_numpy, "Install the NumPy that this torch was built for. On JetPack 6: pip install 'numpy<2'."),
         "cuda": (lambda: _cuda(device), MATCHED_PAIR),
         "torchvision": (lambda: _torchvision(device), MATCHED_PAIR),
+        "families": (_families, MATCHED_PAIR),
         "onnxruntime": (_onnxruntime, "Install it: pip install onnxruntime."),
         "tensorrt": (_tensorrt, "Reinstall the TensorRT that belongs to this JetPack or CUDA version."),
         "memory": (_memory, "Mount /proc."),
@@ -133,6 +136,18 @@ def _torchvision(device: str) -> Finding:
     torchvision.ops.nms(boxes, boxes[:, 0], 0.5).tolist()
     torchvision.ops.roi_align(torch.ones(1, 1, 4, 4, device=where), [boxes], 2).tolist()
     return "ok", f"{torchvision.__version__}; its compiled operators run on {where}"
+
+
+def _families() -> Finding:
+    import torch
+
+    installed = [name for name in FAMILY_LIBRARIES if find_spec(name)]
+    found = f"torchvision{''.join(f', {name}' for name in installed)}"
+    if torch.__version__ < optional.FAMILY_TORCH:
+        too_old = f"torchvision alone: YOLO and DETR need torch 2.6, and this is {torch.__version__}"
+        return "warning", too_old, f"To adapt those, upgrade torch and torchvision. {optional.NEWER_TORCH}"
+    missing = [name for name in FAMILY_LIBRARIES if name not in installed]
+    return "ok", found + f"; not installed: {', '.join(missing)}" * bool(missing)
 
 
 def _onnxruntime() -> Finding:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from edge_sfda.data.batching import batched
 from edge_sfda.data.frames.collection import Frames
 from edge_sfda.engine.context import RunContext
+from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
 from edge_sfda.methods.views import PLAIN, input_images, look
 from edge_sfda.models.model import Model
 from edge_sfda.runs.comparison import Compared
@@ -15,9 +17,14 @@ COUNTED_FRAMES = 24
 
 def predictions(model: Model, frames: Frames, paths: list[Path], context: RunContext) -> Iterator[Compared]:
     detector = model.detector(context.device)
-    for path, image in input_images(detector, frames, paths):
-        [(found, _)] = look(detector, [image], PLAIN, context.micro_batches)
-        yield Compared(path, size_of(image), found, None)
+    for group in batched(paths, COUNTED_FRAMES):
+        seen = [
+            (path, size_of(image), found)
+            for path, image in input_images(detector, frames, group)
+            for found, _ in look(detector, [image], PLAIN, context.micro_batches)
+        ]
+        scale = measured_scale(detector, [top_score(found) for *_, found in seen])
+        yield from (Compared(path, size, rescaled(found, scale), None) for path, size, found in seen)
 
 
 def with_after(before: list[Compared], model: Model, frames: Frames, context: RunContext) -> Iterator[Compared]:

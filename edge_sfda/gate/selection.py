@@ -15,9 +15,11 @@ from edge_sfda.engine.results import Outcome
 from edge_sfda.errors import InputError
 from edge_sfda.gate import evidence
 from edge_sfda.gate.holdout import FEWEST_HELD_OUT
+from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
 from edge_sfda.methods.views import look, stored_images
 from edge_sfda.models.interface import Detector
 from edge_sfda.models.model import Model, first_non_finite
+from edge_sfda.models.spec import ScoreScale
 from edge_sfda.runs.comparison import Compared
 from edge_sfda.runs.record import Verdict
 from edge_sfda.structures import Detections, Size, size_of
@@ -31,6 +33,7 @@ class _Entry:
     model: Model
     self_trained: bool = False
     only_teaches: bool = False
+    scale: ScoreScale = field(default_factory=ScoreScale)
     predictions: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
     judgement: evidence.Judgement = field(
         default_factory=lambda: evidence.Judgement.refusal("there was no time to judge it")
@@ -83,13 +86,14 @@ class ModelSelector:
             for entry in self.entries[-len(candidates) :]:
                 entry.judgement = evidence.Judgement.refusal("the frames to judge it by have vanished")
             return
-        self._judged, self.baseline = seen, [self.source.predictions[frame] for frame in seen]
+        self._judged = seen
+        self.baseline = self.predictions_of(self.source)
         for entry in sound:
             classes = entry.model.spec.classes
             entry.judgement = evidence.judge(self.predictions_of(entry), self.baseline, classes, entry.self_trained)
 
     def predictions_of(self, entry: _Entry) -> evidence.Predictions:
-        return [entry.predictions[frame] for frame in self._judged]
+        return [tuple(rescaled(found, entry.scale) for found in entry.predictions[frame]) for frame in self._judged]
 
     def outcome(self, history: History, remarks: list[str]) -> Outcome:
         count = len(self.baseline)
@@ -113,11 +117,10 @@ class ModelSelector:
             "chosen": self.winner and self.winner.name,
             "first_teacher": teacher and teacher.name,
         }
+        shipped = self.predictions_of(self.winner or self.source)
         comparison = [
-            Compared(
-                *place, self.source.predictions[frame][0], self.winner.predictions[frame][0] if self.winner else None
-            )
-            for frame, place in self._judged.items()
+            Compared(*place, before[0], after[0] if self.winner else None)
+            for place, before, after in zip(self._judged.values(), self.baseline, shipped, strict=True)
         ]
         verdict: Verdict = "adapted" if self.winner else "kept-source"
         return Outcome(self.best, verdict, reasons + remarks, history, findings, comparison)
@@ -145,6 +148,9 @@ class ModelSelector:
                 break  # most of the frames will do, and the gate is stricter with fewer
             seen |= {frame: (path, size_of(image)) for frame, (path, image) in hashed.items()}
             context.progress(f"Judging {subject}", len(seen), len(self.held_out))
+        for entry, detector in zip(entries, detectors, strict=True) if len(seen) >= FEWEST_HELD_OUT else ():
+            # Each on its own scale, so that a model gains nothing by merely raising its scores.
+            entry.scale = measured_scale(detector, [top_score(entry.predictions[frame][0]) for frame in seen])
         return seen
 
     def _show(self, entry: _Entry, detector: Detector, images: dict[bytes, Tensor]) -> None:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from edge_sfda.data.batching import MicroBatcher
+from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
 from edge_sfda.methods.views import PLAIN, View, look
 from edge_sfda.methods.voting import vote
 from edge_sfda.models.interface import Detector
 from edge_sfda.structures import Detections, Example, Instances, State, Target
+
+RECENT_VIEWS = 96  # that the teacher's scale is measured on, since training raises its scores
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class PseudoLabeller:
         # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
         self._opinions: dict[int, list[Detections]] = {}
         self._pixel_sums: dict[int, float] = {}  # they show when the camera has overwritten a frame
+        self.top_scores: list[float] = []
 
     def label(self, images: dict[int, Tensor], epoch: int) -> list[Example]:
         settings, teacher = self.settings, self.teacher if epoch else self.first_teacher
@@ -41,14 +45,19 @@ class PseudoLabeller:
         unchanged = {number for number in images if self._pixel_sums.get(number) == sums[number]}
         opinions = {number: list(self._opinions[number]) if number in unchanged else [] for number in images}
         nodes: dict[int, Instances] = {}
+        new: list[tuple[int, Detections]] = []
         newest = settings.first_views - 1 + epoch
         for turn in range(newest if epoch else 0, newest + 1):
             view = settings.views[turn % len(settings.views)]
             seen = look(teacher, images.values(), view, self.micro_batches, settings.regions)
             for number, (found, instances) in zip(images, seen, strict=True):
-                opinions[number].append(found)
+                new.append((number, found))
                 nodes[number] = instances[torch.arange(min(len(instances), settings.nodes))]
         # Remembered only now, so that a run that is stopped halfway counts no opinion twice.
+        self.top_scores = [*self.top_scores, *(top_score(found) for _, found in new)][-RECENT_VIEWS:]
+        scale = measured_scale(teacher, self.top_scores)
+        for number, found in new:
+            opinions[number].append(rescaled(found, scale))
         if settings.votes > 1:
             self._opinions |= {number: own[1 - settings.votes :] for number, own in opinions.items()}
             self._pixel_sums |= sums

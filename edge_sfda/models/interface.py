@@ -95,7 +95,8 @@ class Detector(nn.Module, ABC):
         return stored_image(frame, self.input_size(size_of(frame)), self.antialias)
 
     def confidence(self, scores: Tensor) -> Tensor:
-        return (self.spec.score_scale or self.usual_scale or ScoreScale())(scores)
+        """On its `usual_scale`. Without one, methods/confidence.py still has to measure them."""
+        return self.usual_scale(scores) if self.usual_scale else scores
 
     def observe(self, images: Sequence[Tensor], regions: int | None = None) -> list[tuple[Detections, Instances]]:
         """`predict`, with the instances of each image, best first. `regions` replaces the limit on regions."""

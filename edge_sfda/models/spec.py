@@ -34,7 +34,7 @@ class ScoreScale:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The content of `model.json`, and the scale that a job has measured."""
+    """The content of `model.json`."""
 
     arch: str
     classes: tuple[str, ...]  # by label, so the first stands for no object; a class without a name has its id
@@ -42,7 +42,6 @@ class ModelSpec:
     max_size: int
     _: KW_ONLY
     pixel_range: tuple[float, float] | None = None  # the raw values of a deep frame that become black and white
-    score_scale: ScoreScale | None = None
 
     def __post_init__(self) -> None:
         if not SMALLEST_INPUT <= self.min_size <= self.max_size <= LARGEST_INPUT:
