@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from torchvision.models import get_model, get_model_weights
-from torchvision.models.detection import FCOS, FasterRCNN, retinanet_resnet50_fpn
+from torchvision.models import get_model, get_model_weights, squeezenet1_1
+from torchvision.models.detection import FCOS, FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 from custom_models import CUSTOM, faster_rcnn, mobilenet, resnet, save_custom
 from edge_sfda.errors import InputError, MissingDependencyError
@@ -60,7 +61,9 @@ def test_each_backbone_is_told_from_the_others(backbone):
             {"anchor_sizes": [9] * 3, "aspect_ratios": [1]},
             "skip a stride",
         ),
-        (lambda: retinanet_resnet50_fpn(weights_backbone=None), {}, "not a Faster R-CNN or an FCOS"),
+        (lambda: FasterRCNN(resnet(18), 3), {"extra_blocks": "none"}, "without a pyramid"),
+        (lambda: FasterRCNN(resnet(18), 3), {"arch": "maskrcnn_resnet18_fpn"}, "no mask branch"),
+        (lambda: FCOS(BackboneWithFPN(squeezenet1_1().features, {"12": "0"}, [512], 32), 3), {}, "backbone.*not supp"),
     ],
 )
 def test_what_cannot_be_told_or_run_is_refused(make, description, cause, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from torchvision.models import get_model_weights
+from torchvision.models import get_model, get_model_weights, list_models
 from torchvision.models.detection import FCOS
 
 from custom_models import small_fcos
@@ -16,7 +16,7 @@ from edge_sfda.models.registry import load_model
 from edge_sfda.models.torchvision.catalogue import ARCHITECTURES, resolve
 from edge_sfda.models.torchvision.description import Description, read_description
 from edge_sfda.structures import Detections
-from helpers import ARCHS, CLASSES, CPU, MOBILE, SIZES, assert_finds, scene, stock_network
+from helpers import CLASSES, CPU, MOBILE, SIZES, assert_finds, scene, stock_network
 
 NORMALISATION = {"image_mean": [0.5, 0.4, 0.45], "image_std": [0.25, 0.2, 0.25]}
 FOR_FASTER_RCNN = {
@@ -134,19 +134,19 @@ def test_adaptation_sees_faint_detections_whatever_is_served(fixture, prefix, de
     assert torch.equal(*scores) and len(scores[0]) > 2 >= len(strict.stock(CPU)(scene()))
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [name for name in list_models() if name in ARCHITECTURES])
 def test_the_usual_settings_are_the_constructors(arch):
     with torch.device("meta"):
-        network = stock_network(arch)
+        network = stock_network(arch) if "ssd" not in arch else get_model(arch, weights_backbone=None)
     own = {key: getattr(network.transform, key) for key in NORMALISATION}
-    if isinstance(network, FCOS):
+    if not hasattr(network, "rpn"):
         own |= {key: getattr(network, key) for key in FOR_FCOS}
     else:
         own |= {f"box_{key}": getattr(network.roi_heads, key) for key in list(FOR_FCOS)[:3]}
         own |= {f"rpn_{key}_test": getattr(network.eval().rpn, key)() for key in ("pre_nms_top_n", "post_nms_top_n")}
         own["rpn_nms_thresh"] = network.rpn.nms_thresh
     spec = resolve(ARCHITECTURES[arch], Description(**own), ModelOptions(), network.state_dict(), "m")
-    assert list(spec.described()) == ["arch", "classes", "min_size", "max_size", "norm_eps", "pixel_range"]
+    assert set(spec.described()) == {"arch", "classes", "min_size", "max_size", "norm_eps", "pixel_range"}
 
 
 @pytest.mark.parametrize(

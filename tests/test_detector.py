@@ -15,7 +15,8 @@ from edge_sfda.adaptation.recipes import PAPER
 from edge_sfda.data.frames.collection import Frames
 from edge_sfda.models.interface import Sampling
 from edge_sfda.models.registry import load_model
-from edge_sfda.models.torchvision.faster_rcnn import losses, stages
+from edge_sfda.models.torchvision import matching
+from edge_sfda.models.torchvision.faster_rcnn import stages
 from edge_sfda.structures import Target
 from helpers import (
     ARCHS,
@@ -127,7 +128,7 @@ def test_a_compact_model_scores_regions_as_the_plain_one_does(trained):
 @given(st.integers(0, 10_000), st.integers(1, 30))
 def test_matching_a_few_objects_at_a_time_is_torchvisions(seed, count):
     objects, anchors = random_boxes(count, (50, 50), seed), random_boxes(200, (50, 50), seed + 1)
-    with mock.patch.object(losses, "PAIRS_AT_ONCE", 800):
-        best, matches, is_closest = losses._overlaps(objects, anchors)
+    with mock.patch.object(matching, "PAIRS_AT_ONCE", 800):
+        best, matches, is_closest = matching.overlaps(objects, anchors)
     expected = Matcher(0.7, 0.3, allow_low_quality_matches=True)(box_iou(objects, anchors))
     assert torch.equal(torch.where((best >= 0.7) | is_closest, matches, torch.where(best < 0.3, -1, -2)), expected)

@@ -21,7 +21,7 @@ def models_are_built(names):
 
 @pytest.mark.parametrize(
     ("page", "worked"),
-    [("models.md", models_are_built), ("export.md", lambda names: names["count"] > 0)],
+    [("torchvision.md", models_are_built), ("export.md", lambda names: names["count"] > 0)],
 )
 def test_the_snippets_run(page, worked, demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from edge_sfda.errors import InputError
-from edge_sfda.models.checkpoints.foreign import SAVE_A_STATE_DICT, TRAIN_ANOTHER, what_it_is
+from edge_sfda.models.checkpoints.foreign import SAVE_A_STATE_DICT, TRAIN_ANOTHER, what_it_is, what_the_folder_is
 from edge_sfda.models.checkpoints.inert_pickle import Pickled
 from edge_sfda.models.checkpoints.torch_file import TorchFile, UnusualTensorError, is_tensor
 from edge_sfda.models.interface import Weights
@@ -23,8 +23,10 @@ BATCH_COUNTER = "num_batches_tracked"  # live norms have it, frozen ones do not
 
 def read_weights(path: Path, landmarks: Sequence[str], advice: str = TRAIN_ANOTHER) -> Weights:
     """The state dict that has one of the keys in `landmarks`, out of its wrappers and key prefixes."""
+    if path.is_dir():
+        raise InputError(f"The model {path} is {what_the_folder_is(path)}")
     if not path.is_file():
-        raise InputError(f"The model {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+        raise InputError(f"The model {path} does not exist.")
     with _explaining_failure(path), path.open("rb") as file:
         if path.suffix.lower() == ".safetensors":
             return _main_state_dict(load_file(path), path, landmarks, advice)

@@ -1,21 +1,21 @@
-"""What torchvision's detectors share: being put together from a description, and loading weights strictly."""
+"""What torchvision's detectors share: being built to a description, and loading weights strictly."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torchvision.models import get_model_weights, list_models
-from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from edge_sfda.errors import InputError
 from edge_sfda.models.checkpoints.state_dict import require_shapes
 from edge_sfda.models.interface import Detector, Weights
-from edge_sfda.models.torchvision.backbones import Backbone
-from edge_sfda.models.torchvision.build import Build, PerLevel, StatedBuild
+from edge_sfda.models.spec import ModelOptions
+from edge_sfda.models.torchvision.build import Build
 from edge_sfda.models.torchvision.description import DEFAULT_NORM_EPS, Description, TorchvisionSpec
 from edge_sfda.models.torchvision.published import fetch
 from edge_sfda.models.torchvision.settings import USUAL_NORMALISATION, Settings, StatedSettings
@@ -25,20 +25,24 @@ RENAMED_KEYS = (  # since torchvision 0.13
     (r"^(rpn\.head\.conv)\.(weight|bias)$", r"\1.0.0.\2"),
     (r"^(backbone\.fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$", r"\1.0.\2"),
 )
+RENAMED_IN_RETINANET = tuple(
+    (rf"^(head\.\w+\.conv)\.{2 * layer}\.(weight|bias)$", rf"\1.{layer}.0.\2") for layer in range(4)
+)
 
 
 @dataclass(frozen=True)
 class Architecture(ABC):
     """One family on one backbone. Its methods raise ValueError for weights or descriptions that do not fit."""
 
-    landmark: ClassVar[str]  # a tensor that only this family has, with a row for each output
-    needs_background: ClassVar[bool]  # among its outputs
+    landmark: ClassVar[str]  # its class layer, by which its state dict is found in a checkpoint
+    needs_background: ClassVar[bool] = True  # among its outputs
 
     name: str
-    backbone: Backbone
-    usual: Build
+    _: KW_ONLY
     input_sizes: tuple[int, int] = (800, 1333)
-    published_norm_eps: float = DEFAULT_NORM_EPS
+    norm_eps: float = DEFAULT_NORM_EPS
+    published_norm_eps: float | None = None  # if that differs
+    carried: tuple[str, ...] = ()  # the beginnings of keys that only pass through, from the input to the result
 
     @abstractmethod
     def detector(
@@ -51,40 +55,34 @@ class Architecture(ABC):
         """Those that are this family's own, as the constructor sets them."""
 
     @abstractmethod
-    def _network(self, build: Build, **arguments: Any) -> nn.Module:
-        """The stock class, given the settings and the arguments that all families take."""
-
-    @abstractmethod
-    def _completed(self, build: Build, known: Description, weights: Weights) -> Build:
-        """With the fields that are this family's own."""
-
-    @abstractmethod
-    def _usual_anchors(self, levels: int) -> tuple[PerLevel, tuple[float, ...]]:
-        """The sizes that torchvision gives such a pyramid, if it has any, and its aspect ratios."""
-
-    @abstractmethod
-    def _anchors_per_cell(self, weights: Weights) -> int: ...
-
     def fits(self, weights: Weights) -> bool:
         """Whether the weights look like this architecture's, as opposed to its relatives'."""
-        return self.landmark in weights and self.backbone.fits(weights)
 
-    def build_of(self, known: Description, weights: Weights) -> Build:
-        """What the description says, and the rest from the weights' shapes or from torchvision's defaults."""
-        if not self.fits(weights):
-            raise ValueError("it has the tensors of another architecture")
-        stated = known.model_dump(include=set(StatedBuild.model_fields), exclude_none=True)
-        build = replace(self.usual, **self.backbone.pyramid_in(weights) | stated)
-        if list(build.returned_layers) != sorted(self.backbone.stages.keys() & set(build.returned_layers)):
-            raise ValueError(f"returned_layers must rise, and be among {list(self.backbone.stages)}")
-        if self.needs_background and not build.has_background:
-            raise ValueError("has_background is false, but this family always has one")
-        return self._completed(self._with_anchors(build, stated, self._anchors_per_cell(weights)), known, weights)
+    @abstractmethod
+    def build_of(self, known: Description, weights: Weights) -> Build | None:
+        """How it was put together. A constructor's name says everything about a model that it made."""
 
-    def settings_of(self, known: Description, name: str) -> Settings:
-        """Those that the description changes."""
+    @abstractmethod
+    def outputs(self, weights: Weights) -> int:
+        """How many classes the network scores."""
+
+    @abstractmethod
+    def _construct(self, spec: TorchvisionSpec) -> nn.Module:
+        """The stock class, with random weights."""
+
+    def sizes_from(self, *sources: ModelOptions) -> tuple[int, int]:
+        """`min_size` and `max_size`. An earlier source wins."""
+        short, long = self.input_sizes
+        for source in reversed(sources):
+            short, long = source.min_size or short, source.max_size or long
+        return short, long
+
+    def settings_of(self, known: Description, weights: Weights, name: str) -> Settings:
+        """Those that differ from the constructor's."""
         usual = USUAL_NORMALISATION | self._usual_settings()
-        stated = known.model_dump(include=set(StatedSettings.model_fields), exclude_none=True)
+        stated = self._settings_in(weights) | known.model_dump(
+            include=set(StatedSettings.model_fields), exclude_none=True
+        )
         if foreign := [key for key in stated if key not in usual]:
             raise InputError(
                 f"{name} is a {self.name}, which has no {' or '.join(foreign)}. "
@@ -92,9 +90,21 @@ class Architecture(ABC):
             )
         return {key: value for key, value in stated.items() if value != usual[key]}
 
-    def worth_stating(self, build: Build) -> Build | None:
-        """A constructor's name says everything about a model that it made."""
-        return None if build == self.usual and self.name in list_models() else build
+    def untrained(
+        self, classes: tuple[str, ...], options: ModelOptions, backbone: str | Path | None
+    ) -> tuple[TorchvisionSpec, Weights]:
+        """Random weights, but for those of `backbone`: "imagenet", or a checkpoint file."""
+        if backbone:
+            raise InputError(f"--backbone does not apply to {self.name}. Start from --model torchvision:{self.name}.")
+        spec = TorchvisionSpec(
+            self.name,
+            classes,
+            *self.sizes_from(options),
+            self.norm_eps,
+            self._usual_build(),
+            pixel_range=options.pixel_range,
+        )
+        return spec, self.fresh_weights(spec)
 
     def published(self) -> tuple[TorchvisionSpec, Weights]:
         """torchvision's COCO weights."""
@@ -102,9 +112,8 @@ class Architecture(ABC):
             raise InputError(f"torchvision publishes no weights for {self.name}.")
         coco = get_model_weights(self.name).COCO_V1
         classes = tuple(coco.meta["categories"])
-        return TorchvisionSpec(self.name, classes, *self.input_sizes, self.published_norm_eps), fetch(
-            coco, self.landmark
-        )
+        eps = self.norm_eps if self.published_norm_eps is None else self.published_norm_eps
+        return TorchvisionSpec(self.name, classes, *self.input_sizes, eps), fetch(coco, self.landmark)
 
     def fresh_weights(self, spec: TorchvisionSpec) -> Weights:
         return dict(self._construct(spec).state_dict())
@@ -124,31 +133,12 @@ class Architecture(ABC):
 
         return detect
 
-    def _with_anchors(self, build: Build, stated: dict[str, Any], per_cell: int) -> Build:
-        levels = len(build.strides)
-        sizes, ratios = self._usual_anchors(levels)
-        sizes, ratios = stated.get("anchor_sizes", sizes), stated.get("aspect_ratios", ratios)
-        # AnchorGenerator's shorthands: one size for each level, and the same ratios on all.
-        by_level = tuple(each if isinstance(each, tuple) else (each,) for each in sizes)
-        shapes = ratios if ratios and isinstance(ratios[0], tuple) else (ratios,) * levels
-        counts = {len(one) * len(other) for one, other in zip(by_level, shapes, strict=False)}
-        if len(by_level) != levels or len(shapes) != levels or counts != {per_cell}:
-            raise ValueError(
-                f"it has {levels} feature maps with {per_cell} anchors per cell. "
-                "Give its anchor_sizes and aspect_ratios, one list for each map, in its .json file"
-            )
-        return replace(build, anchor_sizes=by_level, aspect_ratios=shapes)
+    def _usual_build(self) -> Build | None:
+        return None
 
-    def _construct(self, spec: TorchvisionSpec) -> nn.Module:
-        build = spec.build or self.usual
-        return self._network(
-            build,
-            anchors=AnchorGenerator(build.anchor_sizes, build.aspect_ratios),
-            num_classes=len(spec.classes) - spec.first_output,
-            min_size=spec.min_size,
-            max_size=spec.max_size,
-            **self._usual_settings() | spec.settings,
-        )
+    def _settings_in(self, weights: Weights) -> Settings:
+        """Those that the tensors give away."""
+        return {}
 
     def _load(
         self,
@@ -173,6 +163,7 @@ class Architecture(ABC):
 
 
 def with_current_keys(weights: Weights) -> Weights:
-    for old, new in RENAMED_KEYS:
+    is_old_retinanet = "head.classification_head.conv.2.weight" in weights  # which is a ReLU in an FCOS
+    for old, new in RENAMED_KEYS + (RENAMED_IN_RETINANET if is_old_retinanet else ()):
         weights = {re.sub(old, new, key): value for key, value in weights.items()}
     return weights

@@ -1,8 +1,8 @@
-"""The ImageNet networks that may sit under the feature pyramid."""
+"""The ImageNet networks that may sit under a detector, with a feature pyramid or without."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,23 +13,42 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from edge_sfda.models.interface import Weights
 from edge_sfda.models.torchvision.build import Build
 
-BODY = "backbone.body."
+# Where a ResNet's children are in a Sequential.
+RESNET_PLACES = {"conv1": "0", "bn1": "1", "layer1": "4", "layer2": "5", "layer3": "6", "layer4": "7"}
 
 
 @dataclass(frozen=True)
 class Backbone:
+    """Blocks have the names that the classifier gives them."""
+
+    prefix: ClassVar[str] = "backbone.body."
+
     name: str
     stages: dict[int, tuple[str, int]]  # each layer that can be returned: its block and channels
     stem: tuple[str, ...]  # the blocks at stride 4 and finer
     telltale: str  # a tensor that it has
     telltale_of_another: str  # one that only a relative has
+    renamed: dict[str, str] = field(default_factory=dict)  # the blocks that the detector knows by other names
+
+    @property
+    def own_stem(self) -> tuple[str, ...]:
+        return tuple(self.renamed.get(block, block) for block in self.stem)
+
+    def own_key(self, key: str) -> str:
+        """The detector's name for a tensor of the classifier."""
+        block, dot, rest = key.partition(".")
+        return self.prefix + self.renamed.get(block, block) + dot + rest
 
     def fits(self, weights: Weights) -> bool:
-        return BODY + self.telltale in weights and BODY + self.telltale_of_another not in weights
+        return self.own_key(self.telltale) in weights and self.own_key(self.telltale_of_another) not in weights
 
-    def with_pyramid(self, build: Build, norm: type[nn.Module] | None = None) -> BackboneWithFPN:
-        # As in torchvision's detectors. The MobileNet classifiers' own norms learn their statistics ten times slower.
-        network = get_model(self.name, weights=None, norm_layer=nn.BatchNorm2d)
+    def check(self, build: Build) -> None:
+        if list(build.returned_layers) != sorted(self.stages.keys() & set(build.returned_layers)):
+            raise ValueError(f"returned_layers must rise, and be among {list(self.stages)}")
+        if (build.extra_blocks == "none") != isinstance(self, PlainBackbone):
+            raise ValueError('extra_blocks is "none" for a model without a pyramid, and for no other')
+
+    def network(self, build: Build, norm: type[nn.Module] | None = None) -> nn.Module:
         blocks, channels = zip(*(self.stages[layer] for layer in build.returned_layers), strict=True)
         extra = None
         if build.extra_blocks != "pool":
@@ -37,8 +56,7 @@ class Backbone:
                 build.fpn_channels if build.extra_blocks == "p6p7" else channels[-1], build.fpn_channels
             )
         names = {block: str(level) for level, block in enumerate(blocks)}
-        body = getattr(network, "features", network)
-        return BackboneWithFPN(body, names, list(channels), build.fpn_channels, extra, norm)
+        return BackboneWithFPN(self._body(), names, list(channels), build.fpn_channels, extra, norm)
 
     def pyramid_in(self, weights: Weights) -> dict[str, Any]:
         """The fields of a `Build` that the tensors' shapes give away."""
@@ -57,6 +75,38 @@ class Backbone:
         width, p6 = len(laterals[max(laterals)]), weights.get("backbone.fpn.extra_blocks.p6.weight")
         extra = "pool" if p6 is None else "p6p7" if p6.shape[1:2] == torch.Size([width]) else "p6p7-from-body"
         return {"returned_layers": tuple(layers), "fpn_channels": width, "extra_blocks": extra}
+
+    def without_pyramid(self) -> "PlainBackbone":
+        return PlainBackbone(**vars(self) | {"renamed": RESNET_PLACES if "layer1" in self.stem else {}})
+
+    def _body(self) -> nn.Module:
+        # As in torchvision's detectors. The MobileNet classifiers' own norms learn their statistics ten times slower.
+        network = get_model(self.name, weights=None, norm_layer=nn.BatchNorm2d)
+        return getattr(network, "features", network)
+
+
+class PlainBackbone(Backbone):
+    """The classifier's blocks in a Sequential, as far as the one layer that it returns."""
+
+    prefix = "backbone."
+
+    def check(self, build: Build) -> None:
+        super().check(build)
+        if len(build.returned_layers) > 1:
+            raise ValueError("without a pyramid, returned_layers is the last layer alone")
+
+    def network(self, build: Build, norm: type[nn.Module] | None = None) -> nn.Module:
+        last, channels = self.stages[build.returned_layers[0]]
+        names, blocks = zip(*self._body().named_children(), strict=True)
+        network: Any = nn.Sequential(*blocks[: names.index(last) + 1])
+        network.out_channels = channels
+        return network
+
+    def pyramid_in(self, weights: Weights) -> dict[str, Any]:
+        for layer, (block, channels) in reversed(self.stages.items()):
+            if any(key.startswith(self.own_key(f"{block}.")) for key in weights):
+                return {"returned_layers": (layer,), "fpn_channels": channels}
+        return {}
 
 
 def _resnet(depth: int, blocks: int) -> Backbone:

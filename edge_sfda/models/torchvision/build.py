@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-ExtraBlocks = Literal["pool", "p6p7", "p6p7-from-body"]
+ExtraBlocks = Literal["pool", "p6p7", "p6p7-from-body", "none"]  # the last is for no pyramid at all
 PerLevel = tuple[tuple[float, ...], ...]
 _Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 
@@ -27,7 +27,8 @@ class Build:
     def strides(self) -> list[int]:
         """Of each feature map, finest first."""
         returned = [min(32, 2 ** (layer + 1)) for layer in self.returned_layers]
-        return [*returned, 2 * returned[-1], *([] if self.extra_blocks == "pool" else [4 * returned[-1]])]
+        extra = {"none": (), "pool": (2,)}.get(self.extra_blocks, (2, 4))
+        return [*returned, *(factor * returned[-1] for factor in extra)]
 
 
 class StatedBuild(BaseModel):

@@ -3,24 +3,40 @@
 import logging
 
 from edge_sfda.errors import InputError
-from edge_sfda.models.class_names import complete_classes, is_background, numbered_classes, recorded_classes
+from edge_sfda.models.class_names import BACKGROUND, complete_classes, is_background, numbered_classes, recorded_classes
 from edge_sfda.models.interface import Weights
 from edge_sfda.models.spec import ModelOptions
 from edge_sfda.models.torchvision.architecture import Architecture
 from edge_sfda.models.torchvision.backbones import BACKBONES
-from edge_sfda.models.torchvision.description import Description, TorchvisionSpec
-from edge_sfda.models.torchvision.faster_rcnn.architectures import FASTER_RCNNS
+from edge_sfda.models.torchvision.description import Description, TorchvisionSpec, first_label_of
+from edge_sfda.models.torchvision.faster_rcnn.architectures import FASTER_RCNNS, MASK_RCNNS
+from edge_sfda.models.torchvision.faster_rcnn.masks import MASK_KEYS
 from edge_sfda.models.torchvision.fcos.architectures import FCOSES
+from edge_sfda.models.torchvision.retinanet.architectures import RETINANETS
+from edge_sfda.models.torchvision.ssd.architectures import SSDS
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES: dict[str, Architecture] = {each.name: each for each in (*FASTER_RCNNS, *FCOSES)}
+ARCHITECTURES: dict[str, Architecture] = {
+    each.name: each for each in (*FASTER_RCNNS, *MASK_RCNNS, *FCOSES, *RETINANETS, *SSDS)
+}
 LANDMARKS = tuple(dict.fromkeys(each.landmark for each in ARCHITECTURES.values()))
+CHOICES = (
+    "fasterrcnn_BACKBONE_fpn, maskrcnn_BACKBONE_fpn, retinanet_BACKBONE_fpn or fcos_BACKBONE_fpn, the first two also "
+    f"without _fpn, where BACKBONE is one of {', '.join(BACKBONES)}; or "
+    + ", ".join(name for name in ARCHITECTURES if name.endswith("_fpn_v2") or "_320_" in name or "ssd" in name)
+)
+NO_KEYPOINTS = (
+    "a Keypoint R-CNN, which is not supported: nothing here could check its keypoints. Its boxes are a Faster R-CNN's. "
+    "To use those alone, save its state dict without the keys that begin with roi_heads.keypoint_."
+)
 
 
 def architecture_named(arch: str) -> Architecture:
+    if arch.startswith("keypointrcnn"):
+        raise InputError(f"{arch} is {NO_KEYPOINTS}")
     if arch not in ARCHITECTURES:
-        raise InputError(f"Unknown architecture {arch!r}. Choose from {', '.join(ARCHITECTURES)}.")
+        raise InputError(f"Unknown architecture {arch!r}. Choose from {CHOICES}.")
     return ARCHITECTURES[arch]
 
 
@@ -28,23 +44,21 @@ def resolve(
     architecture: Architecture, description: Description, options: ModelOptions, weights: Weights, name: str
 ) -> TorchvisionSpec:
     """Fill the gaps from the weights and the constructor's defaults, and say so."""
-    known, outputs = description.overridden_by(options), len(weights.get(architecture.landmark, ()))
+    known, outputs = description.overridden_by(options), architecture.outputs(weights)
     # The description's names show whether there is an output for the background. --classes only renames.
     telling = description.classes and len(description.classes) in (outputs - 1, outputs)
     build = architecture.build_of(description if telling else known, weights)
-    count = outputs + (not build.has_background)
-    classes = _classes(description, options, count, name)
+    count = outputs + bool(build and not build.has_background)
+    classes = _classes(description, options, count, first_label_of(architecture.name, build), name)
     if known.num_classes not in (None, outputs, len(known.classes or classes)):
         raise InputError(f"{name} has outputs for {outputs} classes, but its num_classes is {known.num_classes}.")
-    min_size, max_size = architecture.input_sizes
     spec = TorchvisionSpec(
         architecture.name,
         classes,
-        known.min_size or min_size,
-        known.max_size or max_size,
-        known.norm_eps,
-        architecture.worth_stating(build),
-        architecture.settings_of(known, name),
+        *architecture.sizes_from(options, description.as_options()),
+        known.norm_eps if "norm_eps" in known.model_fields_set else architecture.norm_eps,
+        build,
+        architecture.settings_of(known, weights, name),
         pixel_range=known.pixel_range,
     )
     assumed = [f"{key} {getattr(spec, key)}" for key in ("arch", "min_size", "max_size") if not getattr(known, key)]
@@ -62,23 +76,33 @@ def resolve(
     return spec
 
 
-def _classes(description: Description, options: ModelOptions, count: int, name: str) -> tuple[str, ...]:
+def _classes(
+    description: Description, options: ModelOptions, count: int, first_label: int, name: str
+) -> tuple[str, ...]:
     if options.classes:
         return complete_classes(options.classes, count, name, description.classes or ())
     if not description.classes:
-        return numbered_classes(count)
-    return (recorded_classes if description.is_a_record else complete_classes)(description.classes, count, name)
+        return (BACKGROUND, *map(str, range(count - 1))) if first_label else numbered_classes(count)
+    if not description.is_a_record:
+        return complete_classes(description.classes, count, name)
+    left_out = first_label and len(description.classes) == count - 1
+    return recorded_classes([BACKGROUND] * left_out + description.classes, count, name)
 
 
-def recognise(weights: Weights, name: str) -> str:
-    matches = [arch for arch, architecture in ARCHITECTURES.items() if architecture.fits(weights)]
+def architecture_of(weights: Weights, stated: str | None, name: str) -> Architecture:
+    if any(key.startswith("roi_heads.keypoint_") for key in weights):
+        raise InputError(f"{name} is {NO_KEYPOINTS}")
+    if stated:
+        return architecture_named(stated)
+    has_masks = any(key.startswith(MASK_KEYS) for key in weights)
+    matches = [arch for arch, each in ARCHITECTURES.items() if each.fits(weights) and bool(each.carried) == has_masks]
     if not matches:
         raise InputError(
-            f"{name} is not a Faster R-CNN or an FCOS with a feature pyramid on one of {', '.join(BACKBONES)}."
+            f"{name} is a torchvision detector, but its backbone or its head is not supported. These are: {CHOICES}."
         )
     if len(matches) > 1:
         raise InputError(
             f"{name} could be {' or '.join(matches)}: they share every tensor shape and differ in "
             "input size. Say which with --arch."
         )
-    return matches[0]
+    return ARCHITECTURES[matches[0]]

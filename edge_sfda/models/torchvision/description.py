@@ -32,12 +32,16 @@ class TorchvisionSpec(ModelSpec):
 
     @property
     def first_label(self) -> int:
-        """Deployed pipelines count an FCOS's classes from a background, whether it has one or not."""
-        return 0 if self.arch.startswith("fcos") else self.first_output
+        return first_label_of(self.arch, self.build)
 
     def described(self) -> dict[str, Any]:
         build = asdict(self.build) if self.build else {}
         return super().described() | {"norm_eps": self.norm_eps} | build | self.settings
+
+
+def first_label_of(arch: str, build: Build | None) -> int:
+    """Deployed pipelines count an FCOS's classes from a background, whether it has one or not."""
+    return 0 if not build or build.has_background or arch.startswith("fcos") else 1
 
 
 class Description(CommonDescription, StatedBuild, StatedSettings):

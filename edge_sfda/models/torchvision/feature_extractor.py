@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 
 from edge_sfda.ops.norm_folding import fold_norms
@@ -30,7 +30,7 @@ class FeatureExtractor(nn.Module):
         # In the stem, bfloat16 drowns the faint detail of thermal frames. Depthwise layers have no fast kernel for it.
         self.exact_blocks = {
             name
-            for name, block in self.backbone.body.items()
+            for name, block in self.body.named_children()
             if precision == torch.bfloat16
             and (name in stem or any(getattr(layer, "groups", 1) > 1 for layer in block.modules()))
         }
@@ -42,6 +42,14 @@ class FeatureExtractor(nn.Module):
         for kernel in stock.parameters():
             if kernel.dim() == 4:
                 kernel.data = kernel.data.contiguous(memory_format=torch.channels_last)
+
+    @property
+    def body(self) -> Any:
+        """The backbone without its pyramid, if it has one."""
+        return getattr(self.backbone, "body", self.backbone)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.body.children())
 
     def padded_size(self, size: Size) -> Size:
         return size[0] + -size[0] % self.size_multiple, size[1] + -size[1] % self.size_multiple
@@ -56,12 +64,14 @@ class FeatureExtractor(nn.Module):
         return batch, sizes
 
     def feature_maps(self, activation: Tensor) -> list[Tensor]:
-        body, outputs = self.backbone.body, {}
-        for name, block in body.items():
+        returned, outputs = getattr(self.body, "return_layers", ()), {}
+        for name, block in self.body.named_children():
             with self.mixed_precision(name not in self.exact_blocks):
                 activation = block(activation)
-            if name in body.return_layers:
+            if name in returned:
                 outputs[name] = activation
+        if not returned:
+            return [activation]
         with self.mixed_precision():
             return list(self.backbone.fpn(outputs).values())
 
@@ -69,7 +79,9 @@ class FeatureExtractor(nn.Module):
         return mixed_precision(self.mean.device, self.precision if allowed else torch.float32)
 
 
-def anchors_of(generator: AnchorGenerator, batch: Tensor, maps: list[Tensor], device: torch.device) -> Tensor:
+def anchors_of(
+    generator: AnchorGenerator | DefaultBoxGenerator, batch: Tensor, maps: list[Tensor], device: torch.device
+) -> Tensor:
     """(A, 4) for one image."""
     # The generator reads only sizes and the dtype from the maps, and half precision would move anchors.
     outlines = [torch.empty(0, *level.shape[2:], device=device) for level in maps]

@@ -12,7 +12,7 @@ from edge_sfda.models.checkpoints.state_dict import (
 )
 from edge_sfda.models.interface import Weights
 from edge_sfda.models.model import first_non_finite
-from edge_sfda.models.torchvision.backbones import BODY, Backbone
+from edge_sfda.models.torchvision.backbones import Backbone
 from edge_sfda.models.torchvision.published import fetch
 
 IMAGENET = "imagenet"
@@ -20,7 +20,12 @@ IMAGENET = "imagenet"
 
 def body_weights(source: str | Path, backbone: Backbone, detector: Weights) -> Weights:
     """The tensors for the body of `detector`, from torchvision, or from the file of a classifier or a detector."""
-    expected = {key.removeprefix(BODY): value for key, value in detector.items() if key.startswith(BODY)}
+    first_names = {own: block for block, own in backbone.renamed.items()}
+    expected = {}
+    for key, value in detector.items():
+        if key.startswith(backbone.prefix):
+            block, _, rest = key.removeprefix(backbone.prefix).partition(".")
+            expected[f"{first_names.get(block, block)}.{rest}"] = value
     last = [key for key in expected if BATCH_COUNTER not in key][-1]
     if source == IMAGENET:
         # The first edition is the one that torchvision's own detectors start from.
@@ -35,4 +40,4 @@ def body_weights(source: str | Path, backbone: Backbone, detector: Weights) -> W
         raise InputError(f"{source} is not a {backbone.name}: {error}.") from error
     if key := first_non_finite(body):
         raise InputError(f"{source} is damaged: {key} holds NaN or infinity.")
-    return {BODY + key: value for key, value in body.items()}
+    return {backbone.own_key(key): value for key, value in body.items()}

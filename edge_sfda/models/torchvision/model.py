@@ -12,9 +12,9 @@ from edge_sfda.models.interface import Detector, Weights
 from edge_sfda.models.model import Model, Predictor, first_non_finite
 from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda.models.torchvision.architecture import with_current_keys
-from edge_sfda.models.torchvision.catalogue import LANDMARKS, architecture_named, recognise, resolve
+from edge_sfda.models.torchvision.catalogue import LANDMARKS, architecture_named, architecture_of, resolve
 from edge_sfda.models.torchvision.description import Description, TorchvisionSpec, read_description
-from edge_sfda.models.torchvision.imagenet import body_weights
+from edge_sfda.models.torchvision.faster_rcnn.masks import masks_for
 
 PUBLISHED_PREFIX = "torchvision:"
 
@@ -27,6 +27,7 @@ class TorchvisionModel(Model):
     weights: Weights
     # A compact model's box head is rounded to half precision. These are the tensors from before, which it saves.
     unrounded: Weights = field(default_factory=dict)
+    carried: Weights = field(default_factory=dict)  # a mask branch, which stays on the CPU until it is saved again
 
     @classmethod
     def recognises(cls, source: str) -> bool:
@@ -41,20 +42,23 @@ class TorchvisionModel(Model):
             weights = read_weights(Path(source), LANDMARKS)
             description = read_description(Path(source))
         weights = with_current_keys(weights)
-        architecture = architecture_named(options.arch or description.arch or recognise(weights, source))
+        architecture = architecture_of(weights, options.arch or description.arch, source)
+        carried = {key: weights.pop(key) for key in list(weights) if key.startswith(architecture.carried)}
+        if architecture.carried and not carried:
+            raise InputError(f"{source} is not a {architecture.name}: it has no mask branch.")
         try:
             spec = resolve(architecture, description, options, weights, source)
             architecture.check(spec, weights)
         except ValueError as error:
             raise InputError(f"{source} is not a {architecture.name}: {error}.") from error
-        if key := first_non_finite(weights):
+        if key := first_non_finite(weights | carried):
             raise InputError(f"{source} is damaged: {key} holds NaN or infinity.")
-        return cls(spec, weights)
+        return cls(spec, weights, carried=carried)
 
     def write(self, path: Path) -> None:
         as_float32 = {
             key: (value.float() if value.is_floating_point() else value).cpu().contiguous()
-            for key, value in (self.weights | self.unrounded).items()
+            for key, value in (self.weights | self.unrounded | self.carried).items()
         }
         write_tensors(path, as_float32)
 
@@ -72,7 +76,7 @@ class TorchvisionModel(Model):
     def arranged(self, device: torch.device, compact: bool = False) -> "TorchvisionModel":
         weights = architecture_named(self.spec.arch).detector(self.spec, self.weights, device, False, compact).weights()
         rounded = [key for key, own in weights.items() if own.dtype in (torch.float16, torch.bfloat16)]
-        return TorchvisionModel(self.spec, weights, {key: self.weights[key] for key in rounded})
+        return replace(self, weights=weights, unrounded={key: self.weights[key] for key in rounded})
 
     def release(self) -> None:
         self.weights.clear()
@@ -86,6 +90,7 @@ class TorchvisionModel(Model):
         return TorchvisionModel(
             spec,
             {key: old if old.shape == fresh[key].shape else fresh[key] for key, old in self.weights.items()},
+            carried=masks_for(self.carried, self.spec.classes, classes),
         )
 
 
@@ -94,8 +99,9 @@ def untrained_model(
 ) -> TorchvisionModel:
     """Random weights, but for those of `backbone`: "imagenet", or a checkpoint file."""
     architecture = architecture_named(arch)
-    sizes = options.min_size or architecture.input_sizes[0], options.max_size or architecture.input_sizes[1]
-    build = architecture.worth_stating(architecture.usual)
-    spec = TorchvisionSpec(arch, classes, *sizes, pixel_range=options.pixel_range, build=build)
-    fresh = TorchvisionModel(spec, architecture.fresh_weights(spec))
-    return fresh.changed(body_weights(backbone, architecture.backbone, fresh.weights)) if backbone else fresh
+    if architecture.carried:
+        raise InputError(
+            f"A new {arch} would need mask labels, and only boxes are read. "
+            f"Use --arch {arch.replace('mask', 'faster')}, or fine-tune a trained one with --model."
+        )
+    return TorchvisionModel(*architecture.untrained(classes, options, backbone))

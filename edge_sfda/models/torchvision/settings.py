@@ -37,6 +37,8 @@ class StatedSettings(BaseModel):
     detections_per_img: _Count | None = None
     topk_candidates: _Count | None = None
 
+    reduced_tail: bool | None = None  # SSDlite's, and the one that the weights do show
+
     @field_validator(*USUAL_NORMALISATION)
     @classmethod
     def _not_for_bytes(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:

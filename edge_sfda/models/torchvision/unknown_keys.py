@@ -15,9 +15,9 @@ SYNONYMS = {
     "image_mean": "(image|img|pixel|input|rgb|channel|norm|normali[sz](e|ation))?means?(values|rgb)?|offsets",
     "image_std": "(image|img|pixel|input|rgb|channel|norm|normali[sz](e|ation))?(stds?|stde?v|stddev)(values|rgb)?",
     "image_mean and image_std": "(image|img|pixel|input)?norm(ali[sz](e|ation)|cfg)?|(rescale|(net)?scale)factor",
-    "box_score_thresh, or FCOS's score_thresh": f"{_SCORE}({_THRESHOLD}(test)?)?|(box|det|detection)?{_THRESHOLD}",
-    "box_nms_thresh, or FCOS's nms_thresh": f"(box|test)?(nms|iou|nmsiou|iounms|overlap)({_THRESHOLD}(test)?)?",
-    "box_detections_per_img, or FCOS's detections_per_img": (
+    "box_score_thresh or score_thresh": f"{_SCORE}({_THRESHOLD}(test)?)?|(box|det|detection)?{_THRESHOLD}",
+    "box_nms_thresh or nms_thresh": f"(box|test)?(nms|iou|nmsiou|iounms|overlap)({_THRESHOLD}(test)?)?",
+    "box_detections_per_img or detections_per_img": (
         "(box)?(max(num)?(dets?|detections?|boxes|objects)?|detections|dets)per(img|image)"
         "|max(num)?(dets?|detections?|boxes|objects)|(keep)?topk"
     ),
@@ -44,6 +44,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "keep(aspect)?ratio": (True,),
     "b?boxregweights": ([10, 10, 5, 5],),
     "(box)?roi(pool|align)|boxhead|boxpredictor|rpnhead|head|(rpn)?anchorgenerator": (),
+    "(min|max)ratio|defaultbox(es|generator)?": (),
     "(roi|pooler)?samplingratio": (2,),
     "(roi|pooler)(output)?(size|resolution)": (7, [7, 7]),
     "canonicalscale": (224,),

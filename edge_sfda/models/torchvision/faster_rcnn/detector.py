@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from edge_sfda.models.interface import FAINTEST, USUAL_DETECTIONS, ExportOptions, Sampling, Weights
+from edge_sfda.models.interface import FAINTEST, USUAL_DETECTIONS, ExportOptions, Sampling, SiteDetector, Weights
 from edge_sfda.models.spec import ScoreScale
 from edge_sfda.models.static_graph import StaticGraph
 from edge_sfda.models.torchvision.build import Build
 from edge_sfda.models.torchvision.description import TorchvisionSpec
+from edge_sfda.models.torchvision.detector import TorchvisionDetector
 from edge_sfda.models.torchvision.faster_rcnn.box_head import SingleMapHead
 from edge_sfda.models.torchvision.faster_rcnn.losses import (
     own_rng,
@@ -21,7 +22,6 @@ from edge_sfda.models.torchvision.faster_rcnn.losses import (
 )
 from edge_sfda.models.torchvision.faster_rcnn.stages import Scene, Stages
 from edge_sfda.models.torchvision.faster_rcnn.static_graph import StaticFasterRcnn
-from edge_sfda.models.torchvision.pyramid_detector import PyramidDetector
 from edge_sfda.structures import Detections, Instances, Sites, Size, Target, size_of
 
 # A teacher asked for R regions picks them from this many anchors per level for each, after NMS.
@@ -30,14 +30,15 @@ FEW_CANDIDATES = 300  # per level; with more, NMS repays a trip to the GPU
 TRANSPOSED = "roi_heads.box_head.fc6.weight"  # in a SingleMapHead
 
 
-class FasterRcnnDetector(PyramidDetector):
+class FasterRcnnDetector(TorchvisionDetector, SiteDetector):
     """Its instances and its sites are regions."""
 
     stages: Stages
     usual_scale = ScoreScale()
 
     def __init__(self, spec: TorchvisionSpec, build: Build, stages: Stages, stock_keys: list[str]) -> None:
-        super().__init__(spec, build, stages, stock_keys)
+        super().__init__(spec, stages, stock_keys)
+        self.map_width, self.map_strides = build.fpn_channels, build.strides
         self.feature_width = self.site_width = stages.roi_heads.box_predictor.cls_score.in_features
         self.stock_regions = stages.rpn._post_nms_top_n["testing"]
 

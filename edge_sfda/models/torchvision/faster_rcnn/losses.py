@@ -14,14 +14,13 @@ from torch.nn import functional as F
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.ops import box_iou
 
 from edge_sfda.models.torchvision.faster_rcnn.stages import Scene, Stages
+from edge_sfda.models.torchvision.matching import overlaps
 from edge_sfda.structures import Target, row_shares
 
 SKIPPED = -1  # torchvision's label for a sample that no loss reads
 BOX_BETA = 1 / 9  # where its box loss turns from square to linear
-PAIRS_AT_ONCE = 750_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def own_rng(seed: int | None, device: torch.device) -> Iterator[None]:
 
 def sample_anchors(rpn: RegionProposalNetwork, anchors: Tensor, target: Target) -> Sample:
     target = target.to(anchors.device)
-    best, matches, is_closest = _overlaps(target.boxes, anchors)
+    best, matches, is_closest = overlaps(target.boxes, anchors)
     labels = torch.where(best < rpn.proposal_matcher.low_threshold, 0.0, SKIPPED)
     labels.masked_fill_((best >= rpn.proposal_matcher.high_threshold) | is_closest, 1)
     _skip_ignored(labels, anchors, target, rpn.proposal_matcher.low_threshold)
@@ -98,20 +97,4 @@ def _deltas(coder: BoxCoder, target: Target, matches: Tensor, starts: Tensor) ->
 
 def _skip_ignored(labels: Tensor, boxes: Tensor, target: Target, iou: float) -> None:
     if len(target.ignored):
-        labels.masked_fill_((_overlaps(target.ignored, boxes)[0] >= iou) & (labels == 0), SKIPPED)
-
-
-def _overlaps(objects: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor's best IoU, the object that gives it, and whether some object has no closer anchor.
-
-    A few objects at a time: a crowd of 100 against a ResNet's anchors would take 600 MB at once.
-    """
-    best = anchors.new_zeros(len(anchors))
-    matches, is_closest = torch.zeros_like(best, dtype=torch.int64), torch.zeros_like(best, dtype=torch.bool)
-    step = max(1, PAIRS_AT_ONCE // len(anchors))
-    for first in range(0, len(objects), step):
-        ious = box_iou(objects[first : first + step], anchors)
-        is_closest |= (ious == ious.amax(1, keepdim=True)).any(0)
-        value, row = ious.max(0)
-        best, matches = best.maximum(value), torch.where(value > best, first + row, matches)
-    return best, matches, is_closest
+        labels.masked_fill_((overlaps(target.ignored, boxes)[0] >= iou) & (labels == 0), SKIPPED)

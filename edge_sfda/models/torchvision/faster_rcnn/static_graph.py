@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from edge_sfda.models.interface import ExportOptions
 from edge_sfda.models.static_graph import MOST_DETECTIONS, require_exportable
+from edge_sfda.models.torchvision.detector import TorchvisionDetector, TorchvisionGraph
 from edge_sfda.models.torchvision.faster_rcnn.stages import Scene, Stages
 from edge_sfda.models.torchvision.faster_rcnn.static_box_head import StaticBoxHead
-from edge_sfda.models.torchvision.pyramid_detector import PyramidDetector, PyramidGraph
 from edge_sfda.ops.static_nms import pick_greedily, suppress_sorted
 from edge_sfda.structures import Size, clip_boxes
 
@@ -21,10 +21,10 @@ GROUP_EDGES = (0, 1 / 6, 1 / 3, 2 / 3, 1)
 MOST_CANDIDATES = 2000  # per level; NMS compares all their pairs at once
 
 
-class StaticFasterRcnn(PyramidGraph):
+class StaticFasterRcnn(TorchvisionGraph):
     stages: Stages
 
-    def __init__(self, detector: PyramidDetector, frame_size: Size, export_options: ExportOptions) -> None:
+    def __init__(self, detector: TorchvisionDetector, frame_size: Size, export_options: ExportOptions) -> None:
         super().__init__(detector, frame_size)
         stages = self.stages
         require_exportable("rpn_pre_nms_top_n_test", stages.rpn._pre_nms_top_n["testing"], MOST_CANDIDATES)

@@ -1,10 +1,4 @@
-"""torchvision's three FCOS losses, with areas to ignore.
-
-Each image is divided by its own number of positives, so that a loss adds up over any split of a batch.
-For one image that is torchvision's value.
-"""
-
-from collections.abc import Sequence
+"""torchvision's three FCOS losses for one image, with areas to ignore."""
 
 import torch
 from torch import Tensor
@@ -12,10 +6,10 @@ from torch.nn import functional as F
 from torchvision.models.detection import FCOS
 from torchvision.ops import box_area, generalized_box_iou_loss, sigmoid_focal_loss
 
-from edge_sfda.models.torchvision.fcos.stages import Scene
+from edge_sfda.models.torchvision.matching import BACKGROUND, SKIPPED
+from edge_sfda.models.torchvision.one_stage.stages import Scene
 from edge_sfda.structures import Target
 
-BACKGROUND, SKIPPED = -1, -2  # in place of a box's row
 REACH = (4, 8)  # in anchor sizes: a level answers for boxes whose farthest side is within this range
 
 
@@ -26,25 +20,23 @@ def assign(scene: Scene, target: Target, radius: float) -> Tensor:
     return matches.masked_fill((matches == BACKGROUND) & is_ignored, SKIPPED)
 
 
-def detection_losses(stock: FCOS, scene: Scene, targets: Sequence[Target], first_output: int) -> dict[str, Tensor]:
-    totals = []
-    for image, own in enumerate(targets):
-        target = own.to(scene.anchors.device)
-        matches = assign(scene, target, stock.center_sampling_radius)
-        places = (matches >= 0).nonzero()[:, 0]
-        boxes, anchors = target.boxes[matches[places]], scene.anchors[places]
-        wanted = torch.zeros_like(scene.logits[image])
-        wanted[places, target.labels[matches[places]] - first_output] = 1
-        sides = stock.box_coder.encode(anchors, boxes).view(-1, 2, 2)
-        centreness = (sides.amin(1) / sides.amax(1)).prod(1).sqrt()
-        found = stock.box_coder.decode(scene.distances[image, places], anchors)
-        sums = (
-            (sigmoid_focal_loss(scene.logits[image], wanted) * (matches != SKIPPED)[:, None]).sum(),
-            generalized_box_iou_loss(found, boxes, reduction="sum"),
-            F.binary_cross_entropy_with_logits(scene.centreness[image, places, 0], centreness, reduction="sum"),
-        )
-        totals.append(torch.stack(sums) / max(1, len(places)))
-    return dict(zip(("class", "box", "centreness"), torch.stack(totals).mean(0), strict=True))
+def detection_losses(stock: FCOS, scene: Scene, image: int, target: Target) -> dict[str, Tensor]:
+    matches = assign(scene, target, stock.center_sampling_radius)
+    places = (matches >= 0).nonzero()[:, 0]
+    boxes, anchors = target.boxes[matches[places]], scene.anchors[places]
+    wanted = torch.zeros_like(scene.logits[image])
+    wanted[places, target.labels[matches[places]]] = 1
+    sides = stock.box_coder.encode(anchors, boxes).view(-1, 2, 2)
+    centreness = (sides.amin(1) / sides.amax(1)).prod(1).sqrt()
+    found = stock.box_coder.decode(scene.offsets[image, places], anchors)
+    sums = (
+        (sigmoid_focal_loss(scene.logits[image], wanted) * (matches != SKIPPED)[:, None]).sum(),
+        generalized_box_iou_loss(found, boxes, reduction="sum"),
+        F.binary_cross_entropy_with_logits(
+            scene.outputs["bbox_ctrness"][image, places, 0], centreness, reduction="sum"
+        ),
+    )
+    return dict(zip(("class", "box", "centreness"), torch.stack(sums) / max(1, len(places)), strict=True))
 
 
 def _smallest_box(scene: Scene, boxes: Tensor, radius: float) -> Tensor:

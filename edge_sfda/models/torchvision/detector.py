@@ -5,21 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edge_sfda.models.interface import ExportableDetector, InstanceDetector, Part, SiteDetector, Weights
+from edge_sfda.models.interface import ExportableDetector, InstanceDetector, Part, Weights
 from edge_sfda.models.static_graph import StaticGraph
-from edge_sfda.models.torchvision.build import Build
 from edge_sfda.models.torchvision.description import TorchvisionSpec
 from edge_sfda.models.torchvision.feature_extractor import FeatureExtractor
 from edge_sfda.structures import Size
 
 
-class PyramidDetector(InstanceDetector, SiteDetector, ExportableDetector):
+class TorchvisionDetector(InstanceDetector, ExportableDetector):
     spec: TorchvisionSpec
 
-    def __init__(self, spec: TorchvisionSpec, build: Build, stages: FeatureExtractor, stock_keys: list[str]) -> None:
+    def __init__(self, spec: TorchvisionSpec, stages: FeatureExtractor, stock_keys: list[str]) -> None:
         super().__init__()
         self.spec, self.stages, self._stock_keys = spec, stages.requires_grad_(False), stock_keys
-        self.map_width, self.map_strides = build.fpn_channels, build.strides
 
     def input_size(self, frame_size: Size) -> Size:
         scale = min(self.spec.min_size / min(frame_size), self.spec.max_size / max(frame_size))
@@ -28,21 +26,21 @@ class PyramidDetector(InstanceDetector, SiteDetector, ExportableDetector):
     def parameters_of(self, parts: Sequence[Part]) -> list[nn.Parameter]:
         backbone = self.stages.backbone
         modules = {
-            "stem": [block for name, block in backbone.body.items() if name in self.stages.stem],
+            "stem": [block for name, block in self.stages.body.named_modules() if name in self.stages.stem],
             "heads": [module for module in self.stages.children() if module is not backbone],
         }
         return [parameter for part in parts for module in modules[part] for parameter in module.parameters()]
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.stages.backbone.body.values())
+        return self.stages.blocks()
 
     def weights(self) -> Weights:
         own = self.stages.state_dict()
         return {key: own[key] for key in self._stock_keys}
 
 
-class PyramidGraph(StaticGraph):
-    def __init__(self, detector: PyramidDetector, frame_size: Size) -> None:
+class TorchvisionGraph(StaticGraph):
+    def __init__(self, detector: TorchvisionDetector, frame_size: Size) -> None:
         super().__init__(detector, frame_size)
         self.stages = detector.stages
 
