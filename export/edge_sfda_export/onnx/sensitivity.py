@@ -49,6 +49,8 @@ def quantise(exact: Graph, smooth: Graph | None, camera: Camera, progress: Progr
         )
     graph = smooth if smooth and _holds(smooth.proto, references) else exact
     work = _worthwhile_work(graph)
+    if not work:
+        raise CheckFailedError("No layer of this model is large enough to gain by int8. Choose another --precision.")
     layers = [layer for layer in graph.hidden_layers if layer.input[1] in work]
     peaks = measure_peaks(graph.proto, layers, (reference.frame for reference in references))
     groups = list(batched(work, math.ceil(len(work) / MOST_GROUPS)))
