@@ -1,6 +1,7 @@
 """Tiny random detectors of each transformers kind, and what the library alone finds with them."""
 
 import random
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from edge_sfda_cli.scenes import draw_scene
 
 NAMES = ("person", "car")
 FAINTEST, MOST = 0.01, 100
+SLIGHT_LAYERS = r"bbox|sampling_offsets|decoder.*(o_proj|encoder_attn.output_proj|mlp|gate|reg_conf)"
+SHARP_LAYERS = r"encoder_attn.q_proj"  # so that DETR's queries look at different places
 SQUARE = {"height": 128, "width": 128}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1], "layer_type": "basic"}
 HGNET = {
@@ -36,7 +39,7 @@ DINO = {
     "num_windows": 2,
     "out_indices": [1, 2],
 }
-DECODER = {"d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 32, "num_queries": 12}
+DECODER = {"d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 32, "num_queries": 40}
 BOTH = DECODER | {
     "encoder_layers": 1,
     "encoder_ffn_dim": 32,
@@ -91,24 +94,36 @@ def save_model(kind, folder, names=NAMES, processing=None, **settings):
 
 
 def _enliven(network, inputs):
-    """The library starts many layers at zero, which would tie every score and put every box in one place."""
+    """The library starts many layers at zero, which would tie every score and put every box in one place.
+
+    As in a trained model, rounding must change little: the backbone is nearly linear, and a query that only just
+    gets picked stays faint, since all layers share a classifier and change their input but slightly.
+    """
+    is_detr, classifiers = network.config.model_type == "detr", []
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            gain = 0.3 if "bbox" in name or "sampling_offsets" in name else 1.0
-            layer.weight.normal_(std=gain * layer.weight[0].numel() ** -0.5)
-            if layer.bias is not None and "class" in name:
-                layer.bias.fill_(-1.0)
+        if hasattr(layer, "running_var") or isinstance(layer, nn.LayerNorm):
+            layer.weight.fill_(1)
+            layer.bias.fill_(2.5 * hasattr(layer, "running_var"))
         elif isinstance(layer, nn.Embedding):
-            layer.weight.normal_(std=0.1 if "reference" in name else 2.0)
+            layer.weight.normal_(std=2.0 if is_detr else 0.002)  # RF-DETR hands its own out by rank, which can tip
+        elif isinstance(layer, nn.Linear | nn.Conv2d):
+            pattern, gain = (SHARP_LAYERS, 3.0) if is_detr else (SLIGHT_LAYERS, 0.2)
+            layer.weight.normal_(std=(gain if re.search(pattern, name) else 1.0) * layer.weight[0].numel() ** -0.5)
+            if re.search("class|score_head", name):
+                classifiers.append(layer)
+                layer.weight.copy_(classifiers[0].weight)
+                layer.bias.zero_()
 
     def measure(norm, given):
         norm.running_mean.copy_(given[0].mean((0, 2, 3)))
         norm.running_var.copy_(given[0].var((0, 2, 3)) + 0.1)
 
     hooks = [each.register_forward_pre_hook(measure) for each in network.modules() if hasattr(each, "running_var")]
-    network(**inputs)
+    usual = network(**inputs).logits.mean((0, 1))
     for hook in hooks:
         hook.remove()
+    for layer in classifiers:  # so that every class turns up
+        layer.bias.copy_(-1 - usual)
 
 
 TRANSFORMERS_MODELS: dict[str, Callable[[Path], Path]] = {kind: partial(save_model, kind) for kind in KINDS}

@@ -182,6 +182,7 @@ class RfDetr(Architecture):
             "loss_bbox": config.bbox_loss_coefficient,
             "loss_giou": config.giou_loss_coefficient,
         }
+        # One group of queries runs in eval mode. The criterion is never called whole, as it would wait for other ranks.
         module = losses.LwDetrImageLoss(matcher, config.num_labels, config.focal_alpha, [], group_detr=1)
         return Criterion(module, "labels", weights, matching=(1,))
 
