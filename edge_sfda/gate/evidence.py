@@ -150,7 +150,8 @@ def _support(found: Detections, other: Detections, credit: Callable[[Tensor], Te
     """For each detection, the best score among `other`'s of its class, weighted by their overlap."""
     if not len(other):
         return torch.zeros(len(found))
-    return (credit(box_iou(found.boxes, other.boxes)) * (found.labels[:, None] == other.labels) * other.scores).amax(1)
+    overlap = box_iou(found.boxes, other.boxes).nan_to_num()  # clipping leaves some boxes no area
+    return (credit(overlap) * (found.labels[:, None] == other.labels) * other.scores).amax(1)
 
 
 def _overlaps(iou: Tensor) -> Tensor:
