@@ -34,4 +34,4 @@ def test_a_stored_run_is_exported_served_and_adapted_from(release, cli, model, f
     assert json.loads(record).keys() <= new.keys()
     if release != "0.1.0":
         assert keys_of(json.loads(record)) <= keys_of(new)
-        assert json.loads(record)["settings"] == new["settings"]
+        assert json.loads(record)["settings"].items() <= new["settings"].items()

@@ -69,6 +69,12 @@ class MeanTeacher:
         everything = [*self.student.parameters(), *(self.graph.parameters() if self.graph else ())]
         return [parameter for parameter in everything if parameter.requires_grad]
 
+    def rate_factors(self) -> dict[nn.Parameter, float]:
+        """Adam moves every weight by about the rate, so the same rate changes a larger network's output more."""
+        trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
+        count = sum(parameter.numel() for parameter in trained)
+        return dict.fromkeys(trained, min(1.0, (self.recipe.full_rate_weights or count) / count))
+
     def batch(self, epoch: int, index: int) -> list[Example]:
         batch = self.sampler.batch(epoch, index)
         for place, example in enumerate(batch):  # in place, so that each plain image is freed in turn
@@ -126,7 +132,7 @@ def self_train(
             "labels", lambda: {"opinions": labeller.state(), "top_scores": labeller.top_scores, "deck": sampler.state()}
         )
         with objective.offload.parked():
-            history = fit(objective, recipe.schedule, context)
+            history = fit(objective, recipe.schedule, context, objective.rate_factors())
         if objective.graph and objective.last_nodes is not None:
             history.relations = objective.graph.matrices(objective.last_nodes)
         checkpoint.drop("labels")

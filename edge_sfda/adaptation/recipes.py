@@ -34,6 +34,7 @@ class Recipe:
     gating: Gating | None
     batches_ahead: int = 4  # that the teacher labels at once; a mosaic mixes their frames
     most_frames: int = 1000  # more would cost time and teach little
+    full_rate_weights: int | None = None  # a network that trains more than these takes smaller steps, in proportion
 
     @property
     def compact(self) -> bool:
@@ -80,6 +81,7 @@ DEFAULT = Recipe(
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
     gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.25),
+    full_rate_weights=5_000_000,
 )
 
 RECIPES = {"default": DEFAULT, "paper": PAPER, "mean-teacher": replace(PAPER, graph=None)}

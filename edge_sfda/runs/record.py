@@ -57,6 +57,7 @@ class Settings(BaseModel):
     gating: dict[Literal["teacher_norm_depths", "pull_back"], float | tuple[int | None, ...]] | None = None
     batches_ahead: int | None = None
     most_frames: int | None = None
+    full_rate_weights: int | None = None
     # Of `train`:
     method: str | None = None
     live_norms: bool | None = None
