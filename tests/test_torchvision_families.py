@@ -3,6 +3,7 @@
 import json
 from functools import cache
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -13,13 +14,14 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from edge_sfda import ModelOptions
 from edge_sfda.data.augment.geometry import resize
 from edge_sfda.errors import InputError
-from edge_sfda.models.interface import Sampling
+from edge_sfda.models.interface import ExportOptions, Sampling
 from edge_sfda.models.registry import load_model
 from edge_sfda.models.torchvision.architecture import with_current_keys
 from edge_sfda.models.torchvision.catalogue import architecture_of, resolve
 from edge_sfda.models.torchvision.description import Description
 from edge_sfda.models.torchvision.model import untrained_model
 from edge_sfda.structures import Target
+from edge_sfda_export.onnx.graph import trace
 from families.torchvision_models import TORCHVISION_MODELS, library_network
 from helpers import CLASSES, CPU, same_weights, scene
 
@@ -62,6 +64,20 @@ def test_the_loss_of_one_image_is_torchvisions(name, paths):
         losses = model.detector(CPU).loss([image], [Target(BOXES, LABELS, NONE)])
     expected = {"class": expected["classification"], "box": expected["bbox_regression"]}
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+
+
+def test_an_exported_ssd_keeps_its_anchors_where_the_steps_do_not_divide_its_side(paths):
+    model = load_model(paths("ssd")).with_spec(settings={"detections_per_img": 5})
+    session = onnxruntime.InferenceSession(trace(model, (96, 160), ExportOptions()).proto.SerializeToString())
+    boxes, *_ = session.run(None, {"image": scene().permute(1, 2, 0)[None].numpy()})
+    torch.testing.assert_close(torch.from_numpy(boxes[0]), model.stock(CPU)(scene()).boxes, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["retinanet", "ssdlite"])
+def test_a_box_without_an_area_is_no_object(name, paths):
+    detector, flat = load_model(paths(name)).detector(CPU), torch.tensor([[160.0, 10, 160, 50]])
+    both = (Target(torch.cat([BOXES[:2], flat]), LABELS, NONE), Target(BOXES[:2], LABELS[:2], NONE))
+    torch.testing.assert_close(*(detector.loss([scene() / 255], [target]) for target in both))
 
 
 @pytest.mark.parametrize("name", ["retinanet", "ssdlite"])

@@ -77,7 +77,8 @@ class Backbone:
         return {"returned_layers": tuple(layers), "fpn_channels": width, "extra_blocks": extra}
 
     def without_pyramid(self) -> "PlainBackbone":
-        return PlainBackbone(**vars(self) | {"renamed": RESNET_PLACES if "layer1" in self.stem else {}})
+        renamed = RESNET_PLACES if "layer1" in self.stem else {}
+        return PlainBackbone(self.name, self.stages, self.stem, self.telltale, self.telltale_of_another, renamed)
 
     def _body(self) -> nn.Module:
         # As in torchvision's detectors. The MobileNet classifiers' own norms learn their statistics ten times slower.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
 from edge_sfda.ops.norm_folding import fold_norms
@@ -79,9 +79,7 @@ class FeatureExtractor(nn.Module):
         return mixed_precision(self.mean.device, self.precision if allowed else torch.float32)
 
 
-def anchors_of(
-    generator: AnchorGenerator | DefaultBoxGenerator, batch: Tensor, maps: list[Tensor], device: torch.device
-) -> Tensor:
+def anchors_of(generator: AnchorGenerator, batch: Tensor, maps: list[Tensor], device: torch.device) -> Tensor:
     """(A, 4) for one image."""
     # The generator reads only sizes and the dtype from the maps, and half precision would move anchors.
     outlines = [torch.empty(0, *level.shape[2:], device=device) for level in maps]

@@ -38,6 +38,6 @@ def body_weights(source: str | Path, backbone: Backbone, detector: Weights) -> W
         require_shapes(body, expected)
     except ValueError as error:
         raise InputError(f"{source} is not a {backbone.name}: {error}.") from error
-    if key := first_non_finite(body):
-        raise InputError(f"{source} is damaged: {key} holds NaN or infinity.")
+    if damaged := first_non_finite(body):
+        raise InputError(f"{source} is damaged: {damaged} holds NaN or infinity.")
     return {backbone.own_key(key): value for key, value in body.items()}

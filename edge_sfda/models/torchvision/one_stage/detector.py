@@ -75,8 +75,11 @@ class OneStageDetector(TorchvisionDetector):
 
     def _losses(self, scene: Scene, targets: Sequence[Target]) -> dict[str, Tensor]:
         """Each image is divided by its own number of positives, so that they add up over any split of a batch."""
-        shifted = (Target(each.boxes, each.labels - self.spec.first_output, each.ignored) for each in targets)
-        parts = [self._loss(scene, image, target.to(self.device)) for image, target in enumerate(shifted)]
+        parts = []
+        for image, target in enumerate(targets):
+            real = (target.boxes[:, 2:] > target.boxes[:, :2]).all(1)  # clipping leaves some pseudo-labels no area
+            own = Target(target.boxes[real], target.labels[real] - self.spec.first_output, target.ignored)
+            parts.append(self._loss(scene, image, own.to(self.device)))
         return {name: torch.stack([part[name] for part in parts]).mean() for name in parts[0]}
 
     def _limited_to(self, candidates: int) -> Any:

@@ -55,11 +55,14 @@ class Stages(FeatureExtractor, ABC):
 
     def scene(self, batch: Tensor, sizes: list[Size]) -> Scene:
         """`batch` is normalised and padded."""
-        maps, generator = self.feature_maps(batch), self.stock.anchor_generator
+        maps = self.feature_maps(batch)
         towers, logits = self.classify(maps)
         outputs = {"cls_logits": logits} | self.regress(maps)
-        anchors = anchors_of(generator, batch, maps, batch.device)
-        return Scene(sizes, maps, towers, anchors, generator.num_anchors_per_location(), outputs)
+        per_cell = self.stock.anchor_generator.num_anchors_per_location()
+        return Scene(sizes, maps, towers, self.anchors(batch, maps), per_cell, outputs)
+
+    def anchors(self, batch: Tensor, maps: list[Tensor]) -> Tensor:
+        return anchors_of(self.stock.anchor_generator, batch, maps, batch.device)
 
     @abstractmethod
     def classify(self, maps: list[Tensor]) -> tuple[list[Tensor], Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.ops import box_convert
 
 from edge_sfda.models.torchvision.one_stage.stages import CellClassifier, Scene, Stages, by_anchor
 
@@ -15,6 +16,12 @@ TINY = 1e-4  # in float16 too
 
 
 class SsdStages(Stages):
+    def anchors(self, batch: Tensor, maps: list[Tensor]) -> Tensor:
+        """From plain numbers. Traced sizes would be divided by the steps as integers, which moves the anchors."""
+        side, grids = int(batch.shape[2]), [[int(level.shape[2])] * 2 for level in maps]
+        shares = self.stock.anchor_generator._grid_default_boxes(grids, [side, side])
+        return (box_convert(shares, "cxcywh", "xyxy") * side).to(batch.device)
+
     def classify(self, maps: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         head, towers, logits = self.head.classification_head, [], []
         with self.mixed_precision():
@@ -117,5 +124,5 @@ def _best_odds(logits: Tensor) -> Tensor:
     return (logits[:, :, 1:] - logits[:, :, :1]).amax(1)
 
 
-def _last(layers: Any) -> nn.Conv2d:
+def _last(layers: nn.Module) -> Any:
     return layers[-1] if isinstance(layers, nn.Sequential) else layers
