@@ -18,12 +18,12 @@ from torchvision.ops import box_convert
 from edge_sfda.models.dense import CANDIDATES, DenseDetector
 from edge_sfda.models.interface import USUAL_DETECTIONS, InstanceDetector, Part, Sampling
 from edge_sfda.models.spec import ModelSpec
+from edge_sfda.models.ultralytics.letterbox import centred, fitted, in_whole_strides, turned_like
 from edge_sfda.models.ultralytics.library import ultralytics
 from edge_sfda.ops.norm_folding import fold_norms
 from edge_sfda.ops.precision import compute_type, mixed_precision
 from edge_sfda.structures import Detections, Instances, Size, Target, size_of
 
-PADDING = 114 / 255
 NMS_IOU = 0.7
 GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}
 HEAD_WEIGHTS = {"one2many": 0.8, "one2one": 0.2}  # where there are two
@@ -67,12 +67,10 @@ class YoloDetector(InstanceDetector, DenseDetector):
 
     def canvas(self, frame_size: Size) -> Size:
         """What a frame is fitted into."""
-        short, long = self.spec.min_size, self.spec.max_size
-        return (short, long) if frame_size[0] <= frame_size[1] else (long, short)
+        return turned_like(frame_size, self.spec.min_size, self.spec.max_size)
 
     def input_size(self, frame_size: Size) -> Size:
-        scale = min(room / side for room, side in zip(self.canvas(frame_size), frame_size, strict=True))
-        return max(1, round(frame_size[0] * scale)), max(1, round(frame_size[1] * scale))
+        return fitted(frame_size, self.canvas(frame_size))
 
     def prepare(self, live_norms: bool) -> None:
         if not live_norms:
@@ -101,6 +99,8 @@ class YoloDetector(InstanceDetector, DenseDetector):
         boxes, scores = self._decoded(scene)
         places = scores.amax(2).topk(min(regions or USUAL_DETECTIONS, len(scene.centres))).indices
         found = self.select(boxes, scores, size_of(images[0]), regions)
+        # A box that lay wholly on the padding has no area left, and its overlap with another such is NaN.
+        found = [each[(each.boxes[:, 2:] > each.boxes[:, :2]).all(1)] for each in found]
         return [(each, self._instances(scene, image, places[image])) for image, each in enumerate(found)]
 
     def losses(
@@ -127,9 +127,8 @@ class YoloDetector(InstanceDetector, DenseDetector):
 
     def _scene(self, images: Tensor) -> Scene:
         height, width = (int(side) for side in images.shape[2:])
-        down, across = -height % self.strides[-1], -width % self.strides[-1]
-        top, left = down // 2, across // 2
-        batch = F.pad(images, (left, across - left, top, down - top), value=PADDING) if down or across else images
+        padded = in_whole_strides((height, width), self.strides[-1])
+        batch, corner = centred(images, padded)
         towers: list[Tensor] = []
         with ExitStack() as hooks, mixed_precision(self.device, compute_type(self.device, compact=False)):
             for layer in self._class_layers:
@@ -137,7 +136,6 @@ class YoloDetector(InstanceDetector, DenseDetector):
             outputs = self.network(batch.contiguous(memory_format=torch.channels_last))
         outputs = outputs[1] if isinstance(outputs, tuple) else outputs
         heads = {name: own for name, own in outputs.items() if own} if "one2one" in outputs else {"one2many": outputs}
-        padded = height + down, width + across
         grids = [
             torch.cartesian_prod(*(torch.arange(side // stride, device=self.device) for side in padded)).flip(1)
             for stride in self.strides
@@ -145,8 +143,8 @@ class YoloDetector(InstanceDetector, DenseDetector):
         strides = torch.cat(
             [torch.full_like(grid[:, :1], step) for grid, step in zip(grids, self.strides, strict=True)]
         )
-        centres = (torch.cat(grids) + 0.5) * strides - strides.new_tensor([left, top])
-        return Scene(heads, towers, centres, strides.float(), (left, top), padded)
+        centres = (torch.cat(grids) + 0.5) * strides - strides.new_tensor(corner)
+        return Scene(heads, towers, centres, strides.float(), corner, padded)
 
     def _decoded(self, scene: Scene) -> tuple[Tensor, Tensor]:
         head, bins = scene.heads[self.predicting], self.head.reg_max

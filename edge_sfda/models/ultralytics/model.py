@@ -21,20 +21,13 @@ from edge_sfda.models.interface import USUAL_DETECTIONS
 from edge_sfda.models.model import ModuleModel, Predictor
 from edge_sfda.models.spec import ModelOptions, ModelSpec
 from edge_sfda.models.ultralytics.detector import NMS_IOU, YoloDetector
+from edge_sfda.models.ultralytics.kinds import require_detect_task, require_rgb
+from edge_sfda.models.ultralytics.letterbox import input_sides
 from edge_sfda.models.ultralytics.library import ultralytics, undisturbed
 from edge_sfda.structures import Detections, size_of
 
 USUAL_SIZE = 640
 PRIOR = 0.001  # the score with which a new class begins
-# By the class of the model's last layer.
-OTHER_KINDS = {
-    "Pose": "a pose model",
-    "OBB": "a model of rotated boxes",
-    "Segment": "a segmentation model",
-    "Classify": "a classifier",
-    "World|YOLOE": "an open-vocabulary model",
-    "RTDETR": "Ultralytics' own RT-DETR",
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class UltralyticsModel(ModuleModel):
         count, names = network.model[-1].nc, getattr(network, "names", {})
         names = dict(enumerate(names)) if isinstance(names, list | tuple) else {int(k): v for k, v in names.items()}
         classes = (BACKGROUND, *(str(names.get(index, index)) for index in range(count)))
-        sides = _input_sides(options, trained_with.get("imgsz") or USUAL_SIZE, int(network.stride.max()))
+        sides = input_sides(options, trained_with.get("imgsz") or USUAL_SIZE, int(network.stride.max()))
         return YoloDetector(ModelSpec("yolo", classes, *sides), network, trained_with)
 
     def write(self, path: Path) -> None:
@@ -119,7 +112,6 @@ def _unpickled(source: str) -> dict[str, Any]:
     with undisturbed(), TemporaryDirectory() as scratch:
         # The library insists on this suffix, strips quotes from a name, and looks online for one that it cannot find.
         (link := Path(scratch, "weights.pt")).symlink_to(Path(source).absolute())
-        allowed = torch.serialization.get_safe_globals()
         try:
             return tasks.torch_safe_load(str(link), safe_only=True)[0]
         except MemoryError:
@@ -132,32 +124,13 @@ def _unpickled(source: str) -> dict[str, Any]:
                     "and loading those could run code. Save it again with `YOLO(...).save(...)`, from stock layers."
                 ) from error
             raise InputError(f"Cannot read {source} as an Ultralytics checkpoint: it is damaged ({error}).") from error
-        finally:
-            torch.serialization.clear_safe_globals()
-            torch.serialization.add_safe_globals(allowed)
 
 
 def _require_detector(network: Any, checkpoint: dict[str, Any], source: str) -> None:
     layers = getattr(network, "model", None)
     if not isinstance(layers, nn.Sequential):
         raise InputError(f"{source} holds no Ultralytics model. Give the best.pt or last.pt that training wrote.")
-    head = type(layers[-1]).__name__
-    if head not in ("Detect", "v10Detect"):
-        kind = next(
-            (kind for sign, kind in OTHER_KINDS.items() if re.search(sign, head)), f"a model with a {head} head"
-        )
-        raise InputError(
-            f"{source} is {kind}, and only plain detectors of upright boxes are supported. "
-            "Give a YOLO of the `detect` task, or an RT-DETR from transformers."
-        )
+    require_detect_task(type(layers[-1]).__name__, source)
     if checkpoint.get("modelopt"):
         raise InputError(f"{source} was trained for int8. Give the float checkpoint that it started from.")
-    if (channels := next(each for each in network.modules() if isinstance(each, nn.Conv2d)).in_channels) != 3:
-        raise InputError(f"{source} takes {channels} channels, and only models for three (RGB) are supported.")
-
-
-def _input_sides(options: ModelOptions, stored: int | list[int], stride: int) -> list[int]:
-    """One size is the library's `imgsz`, the longer side. Like the library, this rounds up to whole strides."""
-    given = [side for side in (options.min_size, options.max_size) if side]
-    sides = given or ([stored] if isinstance(stored, int) else sorted(stored))
-    return [side + -side % stride for side in (sides[0], sides[-1])]
+    require_rgb(next(each for each in network.modules() if isinstance(each, nn.Conv2d)).in_channels, source)

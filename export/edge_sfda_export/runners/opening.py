@@ -15,7 +15,8 @@ from edge_sfda.models.registry import load_model
 from edge_sfda.models.spec import NO_OPTIONS, ModelOptions
 from edge_sfda_export.manifest import read_manifest, why_stale
 from edge_sfda_export.runners.engine_runner import REBUILD, EngineRunner, this_platform
-from edge_sfda_export.runners.onnx_runner import OnnxRunner
+from edge_sfda_export.runners.onnx_runner import OnnxRunner, open_session
+from edge_sfda_export.runners.yolo_runner import YoloRunner, is_from_ultralytics
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def open_runner(model: str | Path, options: ModelOptions = NO_OPTIONS, device: s
         return TorchRunner(load_model(model, options), hardware)
     if not path.is_file():
         raise InputError(f"The model {path} does not exist. `edge-sfda export` writes it.")
-    runner = _open_onnx(path, hardware, device == "auto") if kind == ".onnx" else _open_engine(path, hardware)
+    runner = _open_onnx(path, options, hardware, device == "auto") if kind == ".onnx" else _open_engine(path, hardware)
     if runner.first_label:
         runner.classes = renamed_classes(options.classes, runner.classes, str(path))
     elif options.classes:
@@ -37,11 +38,16 @@ def open_runner(model: str | Path, options: ModelOptions = NO_OPTIONS, device: s
     return runner
 
 
-def _open_onnx(path: Path, device: torch.device, any_device: bool) -> Runner:
+def _open_onnx(path: Path, options: ModelOptions, device: torch.device, any_device: bool) -> Runner:
     if any_device and device.type == "cuda" and not has_cuda_provider():
         log.warning("ONNX Runtime cannot use the GPU, so %s runs on the CPU. See `edge-sfda doctor`.", path)
         device = torch.device("cpu")
-    return OnnxRunner(path, device)
+    session = open_session(path, device)
+    return (
+        YoloRunner(session, path, options)
+        if is_from_ultralytics(session)
+        else OnnxRunner(path, device, session=session)
+    )
 
 
 def _open_engine(path: Path, device: torch.device) -> Runner:
