@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -59,7 +59,7 @@ class Architecture(ABC):
 
     softmax = False  # with no object as the last class; the others have a sigmoid for each class
     resizes_in_bytes = True  # and with antialiasing
-    body = ("model.backbone.",)  # how the names of all but the heads begin
+    body: ClassVar[tuple[str, ...]] = ("model.backbone.",)  # how the names of all but the heads begin
 
     @abstractmethod
     def grid(self, config: Any) -> Grid: ...

@@ -79,7 +79,7 @@ def pin_position_codes(network: nn.Module) -> None:
 
 
 def _once(compute: Callable[..., Any]) -> Callable[..., Any]:
-    kept = []
+    kept: list[Any] = []
 
     def tamed(tensor: Tensor) -> Tensor:
         return tensor.detach().clamp(-FARTHEST, FARTHEST) if torch.is_floating_point(tensor) else tensor
