@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_sfda.gate.evidence import judge
+from edge_sfda.gate.evidence import distinct, judge
 from edge_sfda.gate.holdout import split_in_time
 from helpers import CLASSES, detections
 
@@ -65,3 +65,8 @@ def test_held_out_frames_come_in_blocks_and_are_never_trained_on(count):
     assert not set(training) & set(held)
     assert len(held) >= 12 and len(training) >= 0.6 * count
     assert blocks == 6 or len(training) + len(held) < count
+
+
+def test_several_boxes_on_one_object_count_once():
+    found = detections([0, 0, 10, 10, 0.9, 1], [0, 0, 10, 16, 0.8, 1], [0, 0, 10, 16, 0.7, 2], [20, 0, 30, 9, 0.6, 1])
+    assert distinct(found).scores.tolist() == pytest.approx([0.9, 0.7, 0.6])

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
+from torchvision.ops import batched_nms, box_iou
 
 from edge_sfda.methods.views import PLAIN, View
+from edge_sfda.methods.voting import SAME_OBJECT_IOU
 from edge_sfda.structures import Detections
 
 VIEWS = (PLAIN, View(mirrored=True), View(1.3, mirrored=True))
@@ -84,6 +85,11 @@ def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...])
     if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:
         found.insert(0, f"its evidence of real objects is {-gain:.0%} lower")
     return found
+
+
+def distinct(found: Detections) -> Detections:
+    """A loose NMS, or none, leaves several boxes on one object, and each would count as evidence."""
+    return found[batched_nms(found.boxes, found.scores, found.labels, SAME_OBJECT_IOU)]
 
 
 def boxes_per_frame(predictions: Predictions) -> float:

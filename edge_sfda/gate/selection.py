@@ -156,7 +156,7 @@ class ModelSelector:
     def _show(self, entry: _Entry, detector: Detector, images: dict[bytes, Tensor]) -> None:
         new = {frame: image for frame, image in images.items() if frame not in entry.predictions}
         views = [
-            [found for found, _ in look(detector, new.values(), view, self.context.micro_batches)]
+            [evidence.distinct(found) for found, _ in look(detector, new.values(), view, self.context.micro_batches)]
             for view in evidence.VIEWS
         ]
         entry.predictions |= zip(new, zip(*views, strict=True), strict=True)
