@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -36,6 +37,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+    # Jobs collect garbage often, and walking every imported library each time took a quarter of some tests.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

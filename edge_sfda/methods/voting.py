@@ -16,7 +16,7 @@ def vote(opinions: list[Detections]) -> Detections:
     if len(opinions) == 1 or not len(scores):
         return Detections(boxes, scores, labels)
     leaders = batched_nms(boxes, scores, labels, SAME_OBJECT_IOU)
-    overlap = box_iou(boxes[leaders], boxes) * (labels[leaders, None] == labels)
+    overlap = box_iou(boxes[leaders], boxes).nan_to_num() * (labels[leaders, None] == labels)
     is_member = torch.arange(len(leaders), device=boxes.device)[:, None] == overlap.argmax(0)
     ballots = (is_member * scores).split([len(each) for each in opinions], dim=1)
     votes = [(*ballot.max(1), each.boxes) for ballot, each in zip(ballots, opinions, strict=True) if len(each)]
