@@ -31,7 +31,6 @@ from edge_sfda_cli.scenes import write_scenes
 from families import torchvision_models, transformers_models, ultralytics_models
 from families.agreement import as_detections, assert_agree, picture
 from families.fake_cuda import DeviceMixUpError, fake_cuda
-from families.quick_collections import quick_collections  # noqa: F401
 from helpers import CPU, build_with_rtx, same_weights
 
 LIBRARIES = {
@@ -313,3 +312,19 @@ def test_it_goes_into_service_and_back_out(case, unmeasured, cli, frames):
     assert_agree(case.expected(case.native, served), case.expected(case.native))
     assert not same_weights(load_model(served).tensors(), load_model(result).tensors())
     assert Path("runs/current", Path(file["path"]).name).exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EVERY, indirect=True)
+def test_it_learns_and_predicts_on_a_real_gpu(case, tmp_path):
+    cuda, (images, targets) = torch.device("cuda"), case.batch()
+    on_cpu = total(case.model.detector(CPU).loss(images, targets))
+    on_gpu = total(case.model.detector(cuda).loss([image.to(cuda) for image in images], targets))
+    assert float(on_gpu) == pytest.approx(float(on_cpu), rel=0.2)
+
+    write_scenes(tmp_path / "frames", 6, seed=5)
+    run = adapt(case.path, tmp_path / "frames", runs=tmp_path / "runs", recipe=SHORT, device="cuda")
+    result = load_model(run.model)
+    assert run.record.peak_cuda_bytes > 0 and not same_weights(result.tensors(), case.model.tensors())
+    found = result.stock(cuda)(images[0].mul(255).byte())
+    assert len(found) and found.boxes.device == CPU

@@ -104,6 +104,6 @@ def test_the_engine_runner_moves_data_through_the_addresses_and_stream_that_it_g
     runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: engine)
     (tmp_path / "model.engine").touch()
     trt = mock.Mock(__version__="0", ILogger=object, Runtime=lambda _: runtime)
-    with EngineRunner(tmp_path / "model.engine", (), trt) as runner:
+    with EngineRunner(tmp_path / "model.engine", mock.Mock(classes=(), has_background=True), trt) as runner:
         found = [runner.infer(scene(seed)) for seed in (0, 1)]
     assert [each.scores.tolist() for each in found] == [scene(seed)[:, 0, :2].T.flatten().tolist() for seed in (0, 1)]

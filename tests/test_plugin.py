@@ -12,7 +12,6 @@ import torch
 from edge_sfda import train
 from edge_sfda.training.recipes import FROM_SCRATCH
 from edge_sfda_cli.scenes import write_scenes
-from families.quick_collections import quick_collections  # noqa: F401
 from helpers import same_weights
 
 EXAMPLE = Path(__file__).parent.parent / "examples/toy_family"

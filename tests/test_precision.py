@@ -121,8 +121,8 @@ class Ranked:
     def __init__(self, ranks):
         self.ranks = ranks
 
-    def input_size(self, size):
-        return size
+    def stored_image(self, frame):
+        return frame
 
     def detect_from_fewer(self, _image, counts):
         return [detections(*([9 * at, 0, 9 * at + 8, 8, 0.9, 1] for at in self.ranks if at <= n)) for n in counts]

@@ -73,7 +73,7 @@ BROKEN = {
     "from another model": lambda: add_run(model_sha256="0"),
     "failed its check": lambda: add_run(parity="failed"),
     "model.int8.onnx takes 320×96": lambda: add_export(add_run(), "model.int8.onnx", frame_width=320),
-    "model.pth is missing": lambda: (add_run() / "model.pth").unlink(),
+    "model is missing": lambda: (add_run() / "model.pth").unlink(),
     "1/model.onnx is stale": lambda: add_export(with_triton().parent.parent, proposals=8),
     "1/model.onnx is stale or damaged": lambda: (with_triton() / "1/model.onnx").write_text(""),
     "triton/ holds no model": lambda: shutil.rmtree(with_triton() / "1"),

@@ -22,7 +22,6 @@ from edge_sfda.models.ultralytics.library import ultralytics, undisturbed
 from edge_sfda.structures import Target
 from edge_sfda_export.runners.opening import open_runner
 from families.agreement import as_detections, assert_agree, picture
-from families.quick_collections import quick_collections  # noqa: F401
 from families.ultralytics_models import (
     ULTRALYTICS_MODELS,
     bare_network,

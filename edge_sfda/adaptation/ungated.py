@@ -7,11 +7,10 @@ from itertools import chain
 from edge_sfda.adaptation.mean_teacher import self_train
 from edge_sfda.adaptation.recipes import Recipe
 from edge_sfda.data.frames.collection import Frames, spread
-from edge_sfda.engine.before_after import COUNTED_FRAMES, predictions, with_after
 from edge_sfda.engine.context import RunContext
 from edge_sfda.engine.deadline import OutOfTimeError
 from edge_sfda.engine.loop import DIVERGED_ADVICE
-from edge_sfda.engine.results import Outcome
+from edge_sfda.engine.results import COUNTED_FRAMES, Outcome, predictions, with_after
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.gate.evidence import still_found
 from edge_sfda.models.model import Model

@@ -101,7 +101,7 @@ class Job:
         progress: Progress,
     ) -> Iterator[tuple[AnyRecipe, RunContext]]:
         """Choose a memory plan and put it into effect. Yields the recipe, with any compromises."""
-        with host_allocator(release="all"):
+        with host_allocator(release="large"):
             plan = self.world.by_leader(lambda: choose_plan(workload, self.budget, self.memory_plan))
         log.info("%s", plan)
         self.memory_plan, layout = asdict(plan), plan.layout

@@ -63,8 +63,8 @@ class LiveTensors(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-class _WithoutConvolutions(LiveTensors):
-    """They take nearly all the time, and leave kernels cached for sizes that the job never uses."""
+class _WithoutProducts(LiveTensors):
+    """Convolutions and matrix products give zeros. They take nearly all the time, and leave useless kernels cached."""
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operation is torch.ops.aten.convolution.default and args[0].dim() == 4 and not args[6]:
@@ -79,6 +79,8 @@ class _WithoutConvolutions(LiveTensors):
             return tuple(
                 torch.zeros_like(each) if wanted else None for each, wanted in zip(like, args[-1], strict=True)
             )
+        if operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            return args[-1].new_zeros(args[-2].shape[0], args[-1].shape[1])
         return super().run(operation, args, kwargs)
 
 
@@ -142,7 +144,7 @@ def _measure(detector: Detector, side: int, learning: bool, regions: int) -> int
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
     weights = [each.shape for each in detector.parameters() if each.dim() > 1]
-    with _WithoutConvolutions([image, *detector.parameters(), *detector.buffers()], weights) as tensors:
+    with _WithoutProducts([image, *detector.parameters(), *detector.buffers()], weights) as tensors:
         if learning:
             target = Target(box, torch.tensor([1]), box[:0])
             losses, _ = detector.losses([image], [target], FEW_REGIONS, [box.repeat(regions, 1)])

@@ -13,11 +13,10 @@ from edge_sfda.data.labels.formats import read_labels
 from edge_sfda.device.distributed import joined_world
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
-from edge_sfda.engine.before_after import COUNTED_FRAMES, predictions, with_after
 from edge_sfda.engine.context import RunContext
 from edge_sfda.engine.deadline import Deadline
 from edge_sfda.engine.job import Job, open_job
-from edge_sfda.engine.results import Outcome, Run
+from edge_sfda.engine.results import COUNTED_FRAMES, Outcome, Run, predictions, with_after
 from edge_sfda.engine.supervisor import parse_interval
 from edge_sfda.errors import DivergedError, InputError
 from edge_sfda.memory.allocator import host_allocator, release_unused

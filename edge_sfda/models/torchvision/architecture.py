@@ -15,10 +15,9 @@ from edge_sfda.errors import InputError
 from edge_sfda.models.checkpoints.state_dict import require_shapes
 from edge_sfda.models.interface import Detector, Weights
 from edge_sfda.models.spec import ModelOptions
-from edge_sfda.models.torchvision.build import Build
+from edge_sfda.models.torchvision.build import USUAL_NORMALISATION, Build, Settings, StatedSettings
 from edge_sfda.models.torchvision.description import DEFAULT_NORM_EPS, Description, TorchvisionSpec
 from edge_sfda.models.torchvision.published import fetch
-from edge_sfda.models.torchvision.settings import USUAL_NORMALISATION, Settings, StatedSettings
 from edge_sfda.structures import Detections
 
 RENAMED_KEYS = (  # since torchvision 0.13

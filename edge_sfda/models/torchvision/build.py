@@ -1,13 +1,16 @@
-"""How a customised model was put together, beyond what its architecture's name says."""
+"""What a description may say beyond an architecture's name: how it was put together, and its settings."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 ExtraBlocks = Literal["pool", "p6p7", "p6p7-from-body", "none"]  # the last is for no pyramid at all
 PerLevel = tuple[tuple[float, ...], ...]
 _Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+Settings = dict[str, Any]
+
+USUAL_NORMALISATION = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,41 @@ class StatedBuild(BaseModel):
     featmap_names: tuple[str, ...] | None = None
     rpn_score_thresh: Annotated[float, Field(ge=0, lt=1)] | None = None
     has_background: bool | None = None
+
+
+def _for_each_channel(value: object) -> object:
+    values = value if isinstance(value, list | tuple) else [value]
+    return values * 3 if len(values) == 1 else values
+
+
+_Deviation = Annotated[float, Field(gt=0)]
+_Threshold = Annotated[float, Field(ge=0, lt=1)]
+_Count = Annotated[int, Field(ge=1, le=100_000)]
+
+
+class StatedSettings(BaseModel):
+    """Those of all families."""
+
+    image_mean: Annotated[tuple[float, float, float], BeforeValidator(_for_each_channel)] | None = None
+    image_std: Annotated[tuple[_Deviation, _Deviation, _Deviation], BeforeValidator(_for_each_channel)] | None = None
+
+    box_score_thresh: _Threshold | None = None
+    box_nms_thresh: _Threshold | None = None
+    box_detections_per_img: _Count | None = None
+    rpn_pre_nms_top_n_test: _Count | None = None
+    rpn_post_nms_top_n_test: _Count | None = None
+    rpn_nms_thresh: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    score_thresh: _Threshold | None = None
+    nms_thresh: _Threshold | None = None
+    detections_per_img: _Count | None = None
+    topk_candidates: _Count | None = None
+
+    reduced_tail: bool | None = None  # SSDlite's, and the one that the weights do show
+
+    @field_validator(*USUAL_NORMALISATION)
+    @classmethod
+    def _not_for_bytes(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values and max(values) > 10:
+            raise ValueError("the model is given pixels from 0 to 1, so divide the mean and the deviation by 255")
+        return values

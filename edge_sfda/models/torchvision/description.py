@@ -10,8 +10,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from edge_sfda.errors import InputError
 from edge_sfda.files import read_json
 from edge_sfda.models.spec import NOTES, CommonDescription, ModelOptions, ModelSpec, find_description, require_rising
-from edge_sfda.models.torchvision.build import Build, StatedBuild
-from edge_sfda.models.torchvision.settings import Settings, StatedSettings
+from edge_sfda.models.torchvision.build import Build, Settings, StatedBuild, StatedSettings
 from edge_sfda.models.torchvision.unknown_keys import misleading_keys
 
 log = logging.getLogger(__name__)

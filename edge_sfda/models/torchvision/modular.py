@@ -15,7 +15,7 @@ from edge_sfda.models.torchvision.architecture import Architecture
 from edge_sfda.models.torchvision.backbones import Backbone
 from edge_sfda.models.torchvision.build import Build, PerLevel, StatedBuild
 from edge_sfda.models.torchvision.description import Description, TorchvisionSpec
-from edge_sfda.models.torchvision.imagenet import body_weights
+from edge_sfda.models.torchvision.published import body_weights
 
 
 @dataclass(frozen=True)

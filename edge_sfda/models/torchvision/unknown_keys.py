@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from edge_sfda.models.spec import NOTES
-from edge_sfda.models.torchvision.settings import USUAL_NORMALISATION
+from edge_sfda.models.torchvision.build import USUAL_NORMALISATION
 
 # Names are matched in lower case and without separators, so that scoreThresh is score_thresh.
 _THRESHOLD = "(th|thr|thres|thresh|threshold)"

@@ -13,13 +13,12 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from edge_sfda.models.interface import FAINTEST, USUAL_DETECTIONS, Detector, Weights
 from edge_sfda.models.torchvision.backbones import BACKBONES, MOBILENETS, RESNETS, Backbone
-from edge_sfda.models.torchvision.build import Build, PerLevel
+from edge_sfda.models.torchvision.build import Build, PerLevel, Settings
 from edge_sfda.models.torchvision.description import DEFAULT_NORM_EPS, Description, TorchvisionSpec
 from edge_sfda.models.torchvision.faster_rcnn.detector import FasterRcnnDetector
 from edge_sfda.models.torchvision.faster_rcnn.masks import MASK_KEYS
 from edge_sfda.models.torchvision.faster_rcnn.stages import Stages
 from edge_sfda.models.torchvision.modular import ModularArchitecture
-from edge_sfda.models.torchvision.settings import Settings
 from edge_sfda.ops.precision import compute_type
 from edge_sfda.ops.roi_align import BINS_PER_SIDE
 

@@ -8,11 +8,10 @@ from torch import nn
 from torchvision.models.detection import FCOS
 
 from edge_sfda.models.interface import USUAL_DETECTIONS, Detector, Weights
-from edge_sfda.models.torchvision.build import Build
+from edge_sfda.models.torchvision.build import Build, Settings
 from edge_sfda.models.torchvision.description import TorchvisionSpec
 from edge_sfda.models.torchvision.fcos.detector import FcosDetector, FcosStages
 from edge_sfda.models.torchvision.one_stage.architecture import CENTRENESS, TowerArchitecture, usual_pyramids
-from edge_sfda.models.torchvision.settings import Settings
 from edge_sfda.ops.precision import compute_type
 
 SIZES, RATIOS = ((8,), (16,), (32,), (64,), (128,)), (1.0,)

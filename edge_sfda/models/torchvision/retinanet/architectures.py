@@ -10,12 +10,11 @@ from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.retinanet import RetinaNetHead
 
 from edge_sfda.models.interface import Detector, Weights
-from edge_sfda.models.torchvision.build import Build
+from edge_sfda.models.torchvision.build import Build, Settings
 from edge_sfda.models.torchvision.description import TorchvisionSpec
 from edge_sfda.models.torchvision.one_stage.architecture import CENTRENESS, TowerArchitecture, usual_pyramids
 from edge_sfda.models.torchvision.one_stage.stages import TowerStages
 from edge_sfda.models.torchvision.retinanet.detector import RetinaNetDetector
-from edge_sfda.models.torchvision.settings import Settings
 from edge_sfda.ops.precision import compute_type
 
 SIZES = tuple(tuple(int(size * 2 ** (step / 3)) for step in range(3)) for size in (32, 64, 128, 256, 512))

@@ -18,9 +18,8 @@ from edge_sfda.errors import InputError
 from edge_sfda.models.interface import Detector, Weights
 from edge_sfda.models.spec import SMALLEST_INPUT, ModelOptions
 from edge_sfda.models.torchvision.architecture import Architecture
-from edge_sfda.models.torchvision.build import StatedBuild
+from edge_sfda.models.torchvision.build import Settings, StatedBuild
 from edge_sfda.models.torchvision.description import Description, TorchvisionSpec
-from edge_sfda.models.torchvision.settings import Settings
 from edge_sfda.models.torchvision.ssd.detector import SsdDetector
 from edge_sfda.models.torchvision.ssd.stages import LiteStages, SsdStages, VggStages
 from edge_sfda.ops.precision import compute_type
