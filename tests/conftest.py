@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("exhaustive") and not os.environ.get("EDGE_SFDA_TEST_EVERYTHING"):
+        pytest.skip("needs EDGE_SFDA_TEST_EVERYTHING=1")
     torch.manual_seed(0)
     # Jobs collect garbage often, and walking every imported library each time took a quarter of some tests.
     gc.collect()

@@ -70,3 +70,7 @@ def assert_finds(found, network):
     torch.testing.assert_close(found.scores, expected["scores"], atol=1e-3, rtol=0)
     assert (torch.cdist(found.boxes, expected["boxes"], p=torch.inf).amin(1) < 0.1).all()
     assert sorted(found.labels.tolist()) == sorted(expected["labels"].tolist())
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)

@@ -119,7 +119,7 @@ def test_a_handful_of_frames_keeps_the_source(cli, model, frames):
 
 def test_a_model_that_finds_nothing_is_kept(cli, model, demo, tmp_path):
     blind = biased(model, tmp_path, 1e9)
-    answer = cli("adapt", "--model", blind, "--images", demo / "camera")
+    answer = cli("adapt", "--model", blind, "--images", *sorted((demo / "camera").iterdir())[:48])
     assert_kept_source(answer, blind)
     assert "finds nothing" in answer["reasons"][0]
 

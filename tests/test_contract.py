@@ -1,6 +1,6 @@
 """What every family must do, on tiny random models, with each library's own predictions as the truth.
 
-The slower tests take a few models. Set EDGE_SFDA_TEST_EVERY_MODEL=1 to give them all.
+The slower tests take a few models. Set EDGE_SFDA_TEST_EVERYTHING=1 to give them all.
 """
 
 import json
@@ -52,7 +52,7 @@ SHORT = replace(
 
 def over(*names):
     return pytest.mark.parametrize(
-        "case", EVERY if os.environ.get("EDGE_SFDA_TEST_EVERY_MODEL") else names, indirect=True
+        "case", EVERY if os.environ.get("EDGE_SFDA_TEST_EVERYTHING") else names, indirect=True
     )
 
 

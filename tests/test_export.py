@@ -16,7 +16,7 @@ from edge_sfda_export import export
 from edge_sfda_export.camera import Camera
 from edge_sfda_export.parity import TOLERANCES, Reference, check_parity
 from edge_sfda_export.runners.onnx_runner import OnnxRunner
-from helpers import ARCHS, CPU, MOBILE, detections, save_random_model, scene, stock_network
+from helpers import ARCHS, CPU, MOBILE, detections, exhaustive, save_random_model, scene, stock_network
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def exports(random_models, frames, tmp_path_factory):
     return exported
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [MOBILE, exhaustive(ARCHS[1]), ARCHS[2], exhaustive(ARCHS[3]), ARCHS[4]])
 def test_every_architecture_exports_a_static_plain_graph_that_passes_parity(arch, exports):
     file = exports(arch)
     graph = onnx.load(file.path)

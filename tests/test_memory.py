@@ -162,6 +162,7 @@ def test_the_run_is_first_to_die_and_reports_what_it_wrote(model, frames, tmp_pa
     assert torch.equal(load_model(run.model).weights[key], load_model(model).weights[key])
 
 
+@pytest.mark.exhaustive
 def test_sigma_keeps_the_smallest_budget_that_a_refusal_names(fcos, frames, tmp_path):
     command = ["train", "--images", frames, "--labels", frames.with_suffix(".json"), "--model", fcos, "--epochs", "1"]
     command += ["--method", "sigma", "--target-images", frames, "--runs", tmp_path, "--device", "cpu"]

@@ -23,7 +23,7 @@ from edge_sfda_export.onnx.half_precision import to_fp16
 from edge_sfda_export.onnx.quantisation import to_int8
 from edge_sfda_export.proposals import fit_proposals
 from edge_sfda_export.runners.onnx_runner import OnnxRunner
-from helpers import ARCHS, CPU, MOBILE, build_with_rtx, detections, scene
+from helpers import ARCHS, CPU, MOBILE, build_with_rtx, detections, exhaustive, scene
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_fp16_is_refused_when_activations_would_overflow(cli, model, frames):
     assert "activations reach" in answer["error"]
 
 
-@pytest.mark.parametrize(("arch", "precision"), [(MOBILE, "int8"), (ARCHS[3], "fp16")])
+@pytest.mark.parametrize(("arch", "precision"), [(MOBILE, "int8"), exhaustive(ARCHS[3], "fp16")])
 def test_tensorrt_builds_each_precision(arch, precision, graphs):
     graph = graphs(arch)
     limits = {name: 8.0 for layer in graph.hidden_layers for name in (layer.input[0], layer.output[0])}

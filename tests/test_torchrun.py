@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from edge_sfda.models.registry import load_model
+from helpers import exhaustive
 
 
 def two_processes(*arguments):
@@ -25,7 +26,7 @@ def two_processes(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("method", ["supervised", "sigma"])
+@pytest.mark.parametrize("method", [exhaustive("supervised"), "sigma"])
 def test_two_processes_train_the_weights_of_one(method, cli, starve, trained, demo, frames):
     # Of six frames, the first batch is shared unevenly, and the second leaves one process without any.
     command = ["train", "--images", frames, "--labels", frames.with_suffix(".json"), "--model", trained]
