@@ -39,7 +39,7 @@ def host_allocator(release: Release) -> Iterator[None]:
 
 
 def release_unused() -> None:
-    gc.collect()  # an objective and its deck refer to each other
+    gc.collect()  # an objective and its sampler refer to each other
     return_free_pages()
 
 
