@@ -89,12 +89,13 @@ def _run(trial: Trial, args: argparse.Namespace) -> None:
 
 
 def _audit(selector: ModelSelector, shift: shifts.Shift, device: str) -> list[dict]:
-    source = selector.source.model
+    source = selector.source
     selector.enter(ruined_models(source), "ruined models")
     base = _quick_score(source, shift, device)
+    teachers = [entry for own in selector.evaluators.values() for entry in own.entries if entry.only_teaches]
     return [
         {"name": entry.name, **vars(entry.judgement), "true_gain": _quick_score(entry.model, shift, device) - base}
-        for entry in selector.entries
+        for entry in teachers + selector.candidates()
     ]
 
 

@@ -22,6 +22,9 @@ from torch import Tensor
 Size = tuple[int, int]
 """Height, then width."""
 
+UNIT: Size = (1, 1)
+"""The size at which boxes are shares of their frame."""
+
 State = dict[Any, Any]
 """What a checkpoint can hold: plain containers, numbers and tensors."""
 

@@ -140,7 +140,8 @@ def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkey
 def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch):
     shutil.copytree(demo / "camera", "cam")
 
-    def meanwhile(start, frames, training, *_):
+    def meanwhile(start, sets, *_):
+        frames, training = sets[0].frames, sets[0].paths
         for path, clear in zip(
             sorted(set(frames.paths) - set(training)), (demo / "test-clear").iterdir(), strict=False
         ):

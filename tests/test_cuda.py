@@ -9,7 +9,7 @@ import torch
 
 import edge_sfda_export
 from edge_sfda import adapt, train
-from edge_sfda.adaptation.mean_teacher import MeanTeacher, self_train
+from edge_sfda.adaptation.mean_teacher import MeanTeacher, TrainingSet, self_train
 from edge_sfda.adaptation.recipes import DEFAULT, PAPER
 from edge_sfda.data.frames.collection import Frames
 from edge_sfda.errors import DoesNotFitError
@@ -30,7 +30,7 @@ def test_mixed_precision_losses_are_close_to_the_cpus(arch, few_anchors, random_
     totals = []
     for device in (CPU, CUDA):
         torch.manual_seed(0)
-        objective = MeanTeacher(load_model(random_models(arch)), Frames(frames), [], PAPER, run_context(device))
+        objective = MeanTeacher(load_model(random_models(arch)), [], PAPER, run_context(device))
         [example] = objective.labeller.label({0: scene().to(device)}, epoch=0)
         totals.append(sum(objective.losses([replace(example, image=example.image / 255)]).values()).item())
     assert totals[1] == pytest.approx(totals[0], rel=0.1)
@@ -43,7 +43,10 @@ def test_both_recipes_train_on_cuda(arch, random_models, frames, tmp_path):
     assert run.record.peak_cuda_bytes > 0
     compact = source.arranged(CUDA, compact=True)
     key = "backbone.fpn.layer_blocks.0.0.weight"
-    for result in (load_model(run.model), self_train(compact, folder, folder.paths, DEFAULT, run_context(CUDA))[0]):
+    for result in (
+        load_model(run.model),
+        self_train(compact, [TrainingSet.whole(folder)], DEFAULT, run_context(CUDA))[0],
+    ):
         assert result.weights[key].isfinite().all() and not torch.equal(result.weights[key].cpu(), source.weights[key])
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou
 
-from edge_sfda.adaptation.mean_teacher import MeanTeacher
+from edge_sfda.adaptation.mean_teacher import MeanTeacher, TrainingSet
 from edge_sfda.adaptation.recipes import PAPER
 from edge_sfda.data.frames.collection import Frames
 from edge_sfda.models.interface import Sampling
@@ -55,7 +55,7 @@ def test_a_paper_step_has_the_losses_and_gradients_of_irg_on_stock_torchvision(
 ):
     monkeypatch.setattr(stages, "FEW_ANCHORS", 1000)  # the ResNet has more, as it does at real sizes
     path = random_models(arch)
-    ours = MeanTeacher(load_model(path), Frames(frames), [], PAPER, run_context())
+    ours = MeanTeacher(load_model(path), [TrainingSet.whole(Frames(frames))], PAPER, run_context())
     stock = StockIrg(path, arch, 96)
     for own, theirs in zip(ours.graph.parameters(), stock.graph.parameters(), strict=True):
         theirs.data.copy_(own.data)

@@ -55,7 +55,10 @@ def current():
 
 def test_an_equal_model_is_promoted_by_frames_that_neither_trained_on(cli, served, demo):
     next_week()
-    assert "+0% on 12 frames of 0002 and +0% on 12 frames of 0001" in cli("promote")["reason"] and current() == "0002"
+    assert (
+        "+0% on 12 of its own frames (hazy) and +0% on 12 frames of the run" in cli("promote")["reason"]
+        and current() == "0002"
+    )
     camera = [path.read_bytes() for path in sorted((demo / "camera").iterdir())]
     assert [camera.index(path.read_bytes()) for path in sorted(demo.glob("runs/0001/held-out/*"))][:5] == [
         8,
@@ -69,7 +72,7 @@ def test_an_equal_model_is_promoted_by_frames_that_neither_trained_on(cli, serve
 def test_a_model_that_beats_the_source_but_not_the_one_in_service_stays_out(cli, served, trained):
     run = next_week()
     load_model(run / "model.pth").moved_toward(load_model(trained), 0.7).save(run / "model.pth")
-    assert "own frames it is clearly worse" in cli("promote")["reason"] and current() == "0001"
+    assert "own frames (hazy) it is clearly worse" in cli("promote")["reason"] and current() == "0001"
     assert cli("promote", "--force")["changed"]
 
 
@@ -79,7 +82,7 @@ def test_a_model_that_is_fine_today_but_worse_in_the_earlier_weather_stays_out(k
     if kept == "sample":
         shutil.rmtree(served / "sample")
         (served / "held-out").rename(served / "sample")
-    assert "frames of the run in service it is clearly worse" in cli("promote")["reason"] and current() == "0001"
+    assert "frames of the run in service (hazy) it is clearly worse" in cli("promote")["reason"] and current() == "0001"
 
 
 def test_the_source_comes_back_when_the_model_in_service_is_blind(cli, served, demo, trained):
@@ -125,7 +128,7 @@ WON, LOST = {"against_incumbent": ("worse",)}, {"against_challenger": ("worse",)
     ],
 )
 def test_a_loss_on_the_earlier_frames_is_accepted_only_for_a_far_larger_gain(on_new, on_old, promoted):
-    assert (objection(on_new, on_old, learnt_nothing=False) is None) == promoted
+    assert (objection([on_new], [on_old], learnt_nothing=False) is None) == promoted
 
 
 def test_three_weeks_of_a_fleet(cli, demo, trained, monkeypatch):

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import edge_sfda
 from edge_sfda.device.sensors import HOTTEST
 from edge_sfda.durations import parse_duration
-from edge_sfda.runs import KEPT_RUNS
+from edge_sfda.runs import KEPT_RUNS, REFERENCE_DAYS
 from edge_sfda_cli import options as o
 from edge_sfda_cli import summaries
 from edge_sfda_cli.summaries import Report
@@ -48,6 +48,9 @@ def adapt(
     time_budget: Annotated[str | None, Option(metavar="TIME", help="End within this time, such as 10m.")] = None,
     duty_cycle: Annotated[float, Option(metavar="SHARE", help="Work for only this share of the time.")] = 1.0,
     max_temperature: Annotated[float, Option(metavar="CELSIUS", help="Pause when the device is this hot.")] = HOTTEST,
+    reference_days: Annotated[
+        float, Option(metavar="DAYS", help="How long to remember each condition's frames. 0 keeps none.")
+    ] = REFERENCE_DAYS,
     checkpoint_every: o.CheckpointEvery = None,
     resume: o.Resume = False,
     runs: o.Runs = o.DEFAULT_RUNS,
@@ -75,6 +78,7 @@ def adapt(
             time_budget=max(ends - time.monotonic(), 1e-3) if ends else None,
             duty_cycle=duty_cycle,
             max_temperature=max_temperature,
+            reference_days=reference_days,
             resume=resume,
             checkpoint_every=checkpoint_every,
             options=options,

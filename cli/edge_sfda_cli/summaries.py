@@ -6,7 +6,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from edge_sfda_cli.options import DEFAULT_RUNS
 
@@ -36,6 +36,7 @@ def of_run(run: Run) -> Report:
     lines = [
         f"Verdict: {record.verdict}",
         *(f"  {reason}" for reason in record.reasons),
+        *map(_condition, record.conditions),
         f"Trained on {record.images_trained} images from {record.frames_used} of {record.frames} frames in "
         f"{timedelta(seconds=round(record.seconds))}. Peak memory: {memory}. "
         f"Written: {record.bytes_written / 1e6:.0f} MB.",
@@ -45,6 +46,17 @@ def of_run(run: Run) -> Report:
         f"Next:   {_command('export', run.folder.parent)}",
     ]
     return Report({"run": run.folder, "model": run.model, "report": run.report, **asdict(record)}, "\n".join(lines))
+
+
+def _condition(condition: dict[str, Any]) -> str:
+    boxes = [
+        f"{name} {counts['before']:.2f} to {counts['after']:.2f}"
+        for name, counts in condition["boxes_per_frame"].items()
+        if any(counts.values())
+    ]
+    known = ", remembered" if condition["remembered"] else ""
+    heading = f'Condition "{condition["name"]}" ({condition["frames"]} frames{known}): {condition["verdict"]}.'
+    return f"{heading} Boxes per frame: {', '.join(boxes) or 'none'}."
 
 
 def of_export(done: Export) -> Report:

@@ -2,15 +2,18 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from edge_sfda.adaptation.gated import adapt_gated
 from edge_sfda.adaptation.recipes import Recipe, find_recipe
+from edge_sfda.adaptation.replay import Replay, require_valid_days
 from edge_sfda.adaptation.ungated import adapt_ungated
 from edge_sfda.adaptation.workload import AdaptingWorkload
 from edge_sfda.data.frames import selection
 from edge_sfda.data.frames.collection import Frames, Sources
+from edge_sfda.data.frames.ordering import in_natural_order
 from edge_sfda.data.frames.size_change import since_size_change
 from edge_sfda.device.pacing import Pacing
 from edge_sfda.device.select import select_device
@@ -22,7 +25,8 @@ from edge_sfda.engine.job import Job, open_job
 from edge_sfda.engine.results import NO_TIME, Outcome, Run
 from edge_sfda.engine.supervisor import parse_interval
 from edge_sfda.errors import CannotResumeError
-from edge_sfda.gate.holdout import FEWEST_HELD_OUT, split_in_time
+from edge_sfda.gate.conditions import Condition, find_conditions
+from edge_sfda.gate.holdout import FEWEST_HELD_OUT
 from edge_sfda.memory.allocator import host_allocator, release_unused
 from edge_sfda.memory.budget import parse_budget
 from edge_sfda.memory.probe import META
@@ -30,6 +34,7 @@ from edge_sfda.models.model import Model
 from edge_sfda.models.registry import load_model
 from edge_sfda.models.spec import NO_OPTIONS, ModelOptions, read_common_description
 from edge_sfda.progress import Progress, silent
+from edge_sfda.runs import REFERENCE_DAYS
 from edge_sfda.runs.sample import keep_held_out
 from edge_sfda.runs.workspace import HELD_OUT_FOLDER, Workspace, model_of
 
@@ -52,6 +57,7 @@ def adapt(
     max_temperature: float = HOTTEST,
     resume: bool = False,
     checkpoint_every: str | float | None = None,
+    reference_days: float = REFERENCE_DAYS,
     options: ModelOptions = NO_OPTIONS,
     device: str = "auto",
     seed: int = 0,
@@ -61,10 +67,12 @@ def adapt(
 
     `memory_budget` is a number of bytes or a size such as "1.5GB". It covers the whole process.
     `time_budget` and `checkpoint_every` are seconds, or text such as "10m".
+    The workspace remembers frames of each condition for `reference_days`. Zero deletes them, and keeps no more.
     """
     deadline = Deadline(math.inf if time_budget is None else parse_duration(time_budget, "--time-budget"))
     chosen, pacing = find_recipe(recipe, epochs), Pacing(duty_cycle, max_temperature)
     asked, save_every = parse_budget(memory_budget), parse_interval(checkpoint_every)
+    require_valid_days(reference_days)
     hardware = select_device(device)
     settings = {"recipe": recipe if isinstance(recipe, str) else "custom", **asdict(chosen)}
 
@@ -79,12 +87,17 @@ def adapt(
                     job.resized_frames = since_size_change(frames.paths)
                     affordable = deadline.affords(SECONDS_PER_CANDIDATE, selection.CANDIDATES)
                     frames.use(selection.candidates(frames.paths, max(FEWEST_CANDIDATES, affordable)))
-                workload = AdaptingWorkload(source, frames.paths, chosen, hardware)
+                replay = Replay(job.folder, source, job.inputs.get("model_sha256", str(model)), reference_days)
+                remembered = replay.paths if chosen.gating else []
+                job.require_same({"reference": [path.parts[-2:] for path in remembered] or None})
+                workload = AdaptingWorkload(source, frames.paths + remembered, chosen, hardware)
             with job.running(workload, deadline, pacing, save_every, progress) as (fitting, context):
                 source = source.arranged(hardware, fitting.compact)
                 release_unused()
-                outcome = _run(source, fitting, job, context)
-            return job.finish(replace(outcome, reasons=outcome.reasons + remarks), pacing.paused_seconds)
+                outcome = _run(source, fitting, job, replay, context)
+            run = job.finish(replace(outcome, reasons=outcome.reasons + remarks), pacing.paused_seconds)
+            replay.commit()
+            return run
 
     try:
         return attempt(resume, [])
@@ -103,7 +116,7 @@ def _for_this_camera(source: Model, job: Job) -> Model:
     return source.with_spec(pixel_range=job.frames.fix_range(source.spec.pixel_range, filter(None, earlier)))
 
 
-def _run(source: Model, recipe: Recipe, job: Job, context: RunContext) -> Outcome:
+def _run(source: Model, recipe: Recipe, job: Job, replay: Replay, context: RunContext) -> Outcome:
     frames = job.frames
 
     def examined(done: int) -> None:
@@ -112,16 +125,30 @@ def _run(source: Model, recipe: Recipe, job: Job, context: RunContext) -> Outcom
             context.micro_batches.before_each()
 
     try:
-        # The gate would count repeats as evidence again and again.
-        if not job.earlier and (recipe.gating or len(frames.paths) > recipe.most_frames):
+        if recipe.gating:
+            conditions = _begin_with_conditions(source, recipe, job, examined)
+            return adapt_gated(source, conditions, replay, recipe, recipe.gating, context)
+        if not job.earlier and len(frames.paths) > recipe.most_frames:
             frames.use(selection.varied_frames(frames, recipe.most_frames, examined))
         job.begin()
-        if recipe.gating and not job.earlier and len(held_out := split_in_time(frames.paths)[1]) >= FEWEST_HELD_OUT:
-            keep_held_out(frames, held_out, source.detector(META).input_size, job.folder / HELD_OUT_FOLDER)
         job.save()
-        if recipe.gating:
-            return adapt_gated(source, frames, recipe, recipe.gating, context)
         return adapt_ungated(source, frames, recipe, context)
     except OutOfTimeError:
         job.begin()
         return Outcome(source, "kept-source", [NO_TIME])
+
+
+def _begin_with_conditions(source: Model, recipe: Recipe, job: Job, examined: Callable[[int], None]) -> list[Condition]:
+    frames = job.frames
+    if stored := job.checkpoint.read("conditions"):
+        job.begin()
+        return [Condition.restored(frames, state) for state in stored["all"]]
+    conditions = find_conditions(frames, recipe.most_frames, examined)
+    frames.use(in_natural_order([path for each in conditions for path in each.paths]))
+    job.checkpoint.track("conditions", lambda: {"all": [each.state() for each in conditions]})
+    job.begin()
+    held_out = [path for each in conditions for path in each.held_out]
+    if not job.earlier and len(held_out) >= FEWEST_HELD_OUT:
+        keep_held_out(frames, held_out, source.detector(META).input_size, job.folder / HELD_OUT_FOLDER)
+    job.save()
+    return conditions

@@ -1,8 +1,11 @@
 """Self-training: a teacher labels the plain frames, and a student learns from disturbed ones."""
 
-from dataclasses import asdict, replace
+from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from edge_sfda.adaptation.recipes import Recipe
@@ -18,26 +21,33 @@ from edge_sfda.methods.views import input_images
 from edge_sfda.methods.weight_average import WeightAverage
 from edge_sfda.models.interface import InstanceDetector
 from edge_sfda.models.model import Model
-from edge_sfda.structures import Example, Instances, size_of
+from edge_sfda.structures import UNIT, Detections, Example, Instances, rescale_boxes, size_of
 
 DISTURBANCES = {"strong": strong_view, "masked": masked_view, "light": light_view}
 SHOWN_NODES = 25
 
 
+@dataclass(frozen=True)
+class TrainingSet:
+    frames: Frames
+    paths: list[Path]
+    per_epoch: int  # with fewer than it has, its frames take turns
+    first_teacher: Model | None = None
+    labels: dict[Path, Detections] | None = None  # in shares of the frame; they stand in for the teacher
+
+    @staticmethod
+    def whole(frames: Frames) -> "TrainingSet":
+        return TrainingSet(frames, frames.paths, len(frames.paths))
+
+
 class MeanTeacher:
     """Only a gate needs the start afterwards. Without one, the teacher takes over its tensors and leaves it empty."""
 
-    def __init__(
-        self,
-        start: Model,
-        frames: Frames,
-        paths: list[Path],
-        recipe: Recipe,
-        context: RunContext,
-        first_teacher: Model | None = None,
-    ) -> None:
-        self.frames, self.paths, self.recipe = frames, paths, recipe
-        self.examples_per_epoch = len(paths)
+    def __init__(self, start: Model, sets: list[TrainingSet], recipe: Recipe, context: RunContext) -> None:
+        self.sets, self.recipe = sets, recipe
+        self.slots = [(group, turn) for group, own in enumerate(sets) for turn in range(own.per_epoch)]
+        self.first_numbers = list(accumulate((len(own.paths) for own in sets), initial=0))
+        self.examples_per_epoch = len(self.slots)
         self.teacher = start.detector(context.device)
         self.student = self.teacher.trainable_copy(recipe.frozen, context.recompute)
         if recipe.gating:
@@ -51,18 +61,16 @@ class MeanTeacher:
             self.classifiers = [self.student.classifier, self.teacher.classifier]
         labelling = recipe.labelling if self.graph else replace(recipe.labelling, nodes=0)
         self.last_nodes: Tensor | None = None
-        self.labeller = PseudoLabeller(
-            self.teacher,
-            labelling,
-            context.micro_batches,
-            first_teacher.detector(context.device) if first_teacher else None,
-        )
+        first_teachers = {
+            group: own.first_teacher.detector(context.device) for group, own in enumerate(sets) if own.first_teacher
+        }
+        self.labeller = PseudoLabeller(self.teacher, labelling, context.micro_batches, first_teachers)
         self.average = WeightAverage(self.teacher, self.student)
         always_needed = set(nn.ModuleList(self.classifiers).parameters())  # by the graph
         idle = [tensor for tensor in self.average.teacher_tensors if tensor not in always_needed]
         self.offload = DiskOffload(idle, context.teacher_file, context.count_written)
         self.sampler = BatchSampler(
-            len(paths), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic
+            len(self.slots), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic
         )
 
     def parameters(self) -> list[nn.Parameter]:
@@ -87,7 +95,7 @@ class MeanTeacher:
             [each.image for each in batch],
             [each.target for each in batch],
             self.recipe.sampling,
-            [each.regions for each in nodes],
+            [torch.zeros(0, 4) if each.instances is None else each.instances.regions for each in batch],
         )
         if self.graph and len(student_view):
             counts = [len(each) for each in nodes]
@@ -102,22 +110,32 @@ class MeanTeacher:
         with self.offload.borrowed(to_change=True):
             self.average.update(self.recipe.averaging.per_epoch)
 
-    def _labelled(self, numbers: list[int], epoch: int) -> list[Example]:
-        number_of = {self.paths[number]: number for number in numbers}
-        images = sorted(input_images(self.teacher, self.frames, number_of), key=lambda pair: size_of(pair[1]))
-        with self.offload.borrowed():
-            return self.labeller.label({number_of[path]: image for path, image in images}, epoch)
+    def _labelled(self, slots: list[int], epoch: int) -> list[Example]:
+        due = defaultdict(list)
+        for group, turn in (self.slots[slot] for slot in slots):
+            own = self.sets[group]
+            due[group].append((epoch * own.per_epoch + turn) % len(own.paths))
+        return [example for group, places in due.items() for example in self._labelled_group(group, places, epoch)]
+
+    def _labelled_group(self, group: int, places: list[int], epoch: int) -> list[Example]:
+        own = self.sets[group]
+        place_of = {own.paths[place]: place for place in places}
+        images = dict(sorted(input_images(self.teacher, own.frames, place_of), key=lambda pair: size_of(pair[1])))
+        if own.labels is not None:
+            examples = [self._rehearsed(image, own.labels[path]) for path, image in images.items()]
+        else:
+            numbered = {self.first_numbers[group] + place_of[path]: image for path, image in images.items()}
+            with self.offload.borrowed():
+                examples = self.labeller.label(numbered, epoch, group)
+        return [each for path, each in zip(images, examples, strict=True) for _ in range(places.count(place_of[path]))]
+
+    def _rehearsed(self, image: Tensor, labels: Detections) -> Example:
+        found = replace(labels, boxes=rescale_boxes(labels.boxes, UNIT, size_of(image)))
+        return Example(image, self.recipe.labelling.target(found))
 
 
-def self_train(
-    start: Model,
-    frames: Frames,
-    paths: list[Path],
-    recipe: Recipe,
-    context: RunContext,
-    first_teacher: Model | None = None,
-) -> tuple[Model, History]:
-    objective, checkpoint = MeanTeacher(start, frames, paths, recipe, context, first_teacher), context.checkpoint
+def self_train(start: Model, sets: list[TrainingSet], recipe: Recipe, context: RunContext) -> tuple[Model, History]:
+    objective, checkpoint = MeanTeacher(start, sets, recipe, context), context.checkpoint
     moving = objective.average.teacher_tensors
     checkpoint.keep_tensors("teacher", moving, lambda: objective.offload.values(moving))
     if finished := checkpoint.read("history"):
@@ -125,7 +143,7 @@ def self_train(
     else:
         if labels := checkpoint.read("labels"):
             objective.labeller.restore(labels["opinions"])
-            objective.labeller.top_scores = labels.get("top_scores", [])
+            objective.labeller.top_scores = labels.get("top_scores", {})
             objective.sampler.restore(labels["deck"], context.device)
         labeller, sampler = objective.labeller, objective.sampler
         checkpoint.track(

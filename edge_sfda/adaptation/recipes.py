@@ -19,6 +19,7 @@ Disturbance = Literal["strong", "masked", "light"]
 class Gating:
     teacher_norm_depths: tuple[int | None, ...]  # first teachers to try: this many norms re-estimated, or all
     pull_back: float  # share of the way from the last teacher back to the source
+    rehearsal: float = 0.5  # remembered frames that are trained on, for each new one
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ DEFAULT = Recipe(
     mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
-    gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.25),
+    gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.35),
     full_rate_weights=5_000_000,
 )
 

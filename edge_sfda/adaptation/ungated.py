@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from itertools import chain
 
-from edge_sfda.adaptation.mean_teacher import self_train
+from edge_sfda.adaptation.mean_teacher import TrainingSet, self_train
 from edge_sfda.adaptation.recipes import Recipe
 from edge_sfda.data.frames.collection import Frames, spread
 from edge_sfda.engine.context import RunContext
@@ -32,7 +32,7 @@ def adapt_ungated(source: Model, frames: Frames, recipe: Recipe, context: RunCon
             "so it would only learn to see nothing. Check the frames, --arch and --min-size, or try --recipe default."
         )
     with context.deadline.keeping(counting):
-        teacher, history = self_train(source, frames, frames.paths, recipe, context)
+        teacher, history = self_train(source, [TrainingSet.whole(frames)], recipe, context)
     comparison, old, new, kept = [], 0, 0, 0
     with suppress(OutOfTimeError):
         for each in with_after(before, teacher, frames, context):

@@ -48,6 +48,7 @@ FACT_NAMES = {
     "backbone_sha256": "the backbone file",
     "gating": "the recipe's gating",
     "schedule": "the recipe's schedule",
+    "reference": "the remembered frames",
 }
 
 
@@ -189,6 +190,7 @@ class Job:
             versions=versions(),
             epoch_losses=outcome.history.epoch_losses,
             findings=outcome.findings,
+            conditions=[each.model_dump() for each in outcome.conditions],
         )
         write_report(self.folder, {"record": asdict(record), "seen": seen, "relations": outcome.history.relations})
         write_json(self.folder / RECORD_FILE, asdict(record))

@@ -12,7 +12,7 @@ from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
 from edge_sfda.methods.views import PLAIN, input_images, look
 from edge_sfda.models.model import Model
 from edge_sfda.runs.comparison import Compared
-from edge_sfda.runs.record import RunRecord, Verdict
+from edge_sfda.runs.record import ConditionRecord, RunRecord, Verdict
 from edge_sfda.runs.workspace import REPORT_FILE, model_of
 from edge_sfda.structures import size_of
 
@@ -28,6 +28,7 @@ class Outcome:
     history: History = field(default_factory=History)
     findings: dict[str, object] = field(default_factory=dict)
     comparison: list[Compared] = field(default_factory=list)
+    conditions: list[ConditionRecord] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,10 @@ class Judgement:
     stability: float
     boxes_per_frame: float
 
+    @property
+    def measured(self) -> bool:
+        return self.gain > -1
+
     @staticmethod
     def refusal(objection: str) -> "Judgement":
         return Judgement(-1.0, [objection], 0.0, 0.0)
@@ -75,16 +79,24 @@ def judge(
     return Judgement(gain, objections, stability, boxes_per_frame(candidate))
 
 
-def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...]) -> list[str]:
+def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...], name: str = "the other") -> list[str]:
     """The ways in which a model is clearly worse than a rival. Frames in which the rival sees nothing show none."""
     if _confirmed_count(rival) < FEWEST_OBJECTS:
         return []
-    found = _collapse(model, rival, classes, "the other")
+    found = _collapse(model, rival, classes, name)
     own, other = _agreement(model).mean(1), _agreement(rival).mean(1)
     gain = float(_evidence(own.sum(0)) / _evidence(other.sum(0))) - 1
     if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:
         found.insert(0, f"its evidence of real objects is {-gain:.0%} lower")
     return found
+
+
+def shows_objects(predictions: Predictions) -> bool:
+    """As the frames of a covered lens or a dead sensor do not."""
+    return (
+        _confirmed_count(predictions) >= FEWEST_OBJECTS
+        and _stability(_agreement(predictions).mean(1)) >= LEAST_STABILITY
+    )
 
 
 def distinct(found: Detections) -> Detections:
@@ -94,6 +106,12 @@ def distinct(found: Detections) -> Detections:
 
 def boxes_per_frame(predictions: Predictions) -> float:
     return float(_confident_counts(predictions).mean())
+
+
+def boxes_by_class(predictions: Predictions, classes: int) -> Tensor:
+    """Confident ones, per frame."""
+    labels = [views[0].above(CONFIDENT).labels for views in predictions]
+    return torch.cat(labels).bincount(minlength=classes) / len(labels) if labels else torch.zeros(classes)
 
 
 def still_found(earlier: Detections, now: Detections) -> Tensor:

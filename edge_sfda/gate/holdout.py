@@ -10,13 +10,16 @@ SMALL_FOLDER = 100  # frames; below it a third is held out, not a fifth
 FEWEST_HELD_OUT, MOST_HELD_OUT = 12, 64
 
 
-def split_in_time(paths: list[Path]) -> tuple[list[Path], list[Path]]:
+def split_in_time(paths: list[Path], most: int = MOST_HELD_OUT, rare: bool = False) -> tuple[list[Path], list[Path]]:
     """Frames to train on, and frames to judge by. Name order stands for time."""
     parts = 3 if len(paths) < SMALL_FOLDER else 5
     held = [index * SPANS * parts // len(paths) % parts == parts // 2 for index in range(len(paths))]
+    if rare and sum(held) < FEWEST_HELD_OUT:  # it is judged, though that leaves little to train on
+        first = (len(paths) - FEWEST_HELD_OUT) // 2
+        held = [first <= index < first + FEWEST_HELD_OUT for index in range(len(paths))]
     training = [path for path, is_held in zip(paths, held, strict=True) if not is_held]
     held_out = [path for path, is_held in zip(paths, held, strict=True) if is_held]
-    return training, spread(held_out, MOST_HELD_OUT)
+    return training, spread(held_out, most)
 
 
 def too_few(distinct: int) -> str:

@@ -1,162 +1,139 @@
-"""Putting candidates before the gate, and saying in plain words which one won."""
+"""Putting candidates before the gate in every condition, and saying in plain words which one won."""
 
-import hashlib
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 
-from torch import Tensor
+import torch
 
-from edge_sfda.data.batching import batched
-from edge_sfda.data.frames.collection import Frames
 from edge_sfda.engine.context import RunContext
-from edge_sfda.engine.deadline import OutOfTimeError
 from edge_sfda.engine.loop import History
 from edge_sfda.engine.results import Outcome
-from edge_sfda.errors import InputError
 from edge_sfda.gate import evidence
-from edge_sfda.gate.holdout import FEWEST_HELD_OUT
-from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
-from edge_sfda.methods.views import look, stored_images
-from edge_sfda.models.interface import Detector
-from edge_sfda.models.model import Model, first_non_finite
-from edge_sfda.models.spec import ScoreScale
-from edge_sfda.runs.comparison import Compared
-from edge_sfda.runs.record import Verdict
-from edge_sfda.structures import Detections, Size, size_of
-
-JUDGED_TOGETHER = 8  # frames
+from edge_sfda.gate.conditions import Condition, names_of
+from edge_sfda.gate.evaluator import Entry, Evaluator
+from edge_sfda.models.model import Model
+from edge_sfda.runs.record import ConditionRecord, ConditionVerdict, Verdict
 
 
-@dataclass
-class _Entry:
+@dataclass(frozen=True)
+class Candidate:
     name: str
     model: Model
-    self_trained: bool = False
-    only_teaches: bool = False
-    scale: ScoreScale = field(default_factory=ScoreScale)
-    predictions: dict[bytes, tuple[Detections, ...]] = field(default_factory=dict)  # by a hash of the frame's pixels
-    judgement: evidence.Judgement = field(
-        default_factory=lambda: evidence.Judgement.refusal("there was no time to judge it")
-    )
+    judgement: evidence.Judgement  # in the condition where it did best, with every objection
+    best_in: Condition
+    verdicts: dict[Condition, ConditionVerdict]
 
 
 class ModelSelector:
-    """Holds the best model so far. That is the source, until the gate accepts another.
+    """The source stays, unless a candidate is clearly better in one of the `new` conditions and worse in none."""
 
-    Frames are read anew for each round, so that they take no memory during training. If the camera has
-    overwritten some, every model looks at the new ones: all are always judged on the same pixels.
-    """
+    def __init__(self, source: Model, new: list[Condition], remembered: list[Condition], context: RunContext) -> None:
+        self.source, self.new = source, new
+        self.evaluators = {each: Evaluator(source, each.frames, each.held_out, context) for each in new + remembered}
+        self.names = names_of(new + remembered)
+        self._models: dict[str, Model] = {}
 
-    def __init__(self, source: Model, frames: Frames, held_out: list[Path], context: RunContext) -> None:
-        self.frames, self.held_out, self.context = frames, held_out, context
-        self.source, self.entries = _Entry("the source model", source), list[_Entry]()
-        self.baseline: evidence.Predictions = []
-        self._judged: dict[bytes, tuple[Path, Size]] = {}
+    def enter(self, candidates: dict[str, Model], subject: str, self_trained: bool = False) -> None:
+        self._models |= candidates
+        for condition, evaluator in self.evaluators.items():
+            evaluator.enter(candidates, subject + self._where(condition), self_trained)
 
-    @property
-    def winner(self) -> _Entry | None:
-        return self._best(only_teaches=False)
+    def enter_teachers(self, condition: Condition, teachers: dict[str, Model]) -> None:
+        self.evaluators[condition].enter(teachers, f"first teachers{self._where(condition)}", only_teaches=True)
 
-    @property
-    def best_teacher(self) -> Model:
-        return (self._best(only_teaches=True) or self.source).model
+    def candidates(self) -> list[Candidate]:
+        return [self._over_all_conditions(name, model) for name, model in self._models.items()]
 
-    @property
-    def best(self) -> Model:
-        return (self.winner or self.source).model
+    def winner(self) -> Candidate | None:
+        accepted = [each for each in self.candidates() if not each.judgement.objections]
+        return max(accepted, key=lambda each: each.judgement.gain, default=None)
 
-    @property
-    def anything_found(self) -> bool:
-        return self._best(only_teaches=True) is not None or evidence.boxes_per_frame(self.baseline) > 0
+    def shows_objects(self, condition: Condition) -> bool:
+        """To the model that ships."""
+        evaluator = self.evaluators[condition]
+        return evidence.shows_objects(
+            evaluator.predictions_of(self._entry(condition, self.winner()) or evaluator.source)
+        )
 
-    def enter(
-        self, candidates: dict[str, Model], subject: str, self_trained: bool = False, only_teaches: bool = False
-    ) -> None:
-        self.entries += [_Entry(name, model, self_trained, only_teaches) for name, model in candidates.items()]
-        sound = []
-        for entry in self.entries:
-            if key := first_non_finite(entry.model.tensors()):
-                entry.judgement = evidence.Judgement.refusal(f"its {key} is not finite")
-            else:
-                sound.append(entry)
-        seen = self._predict([self.source, *sound], subject)
-        if len(seen) < FEWEST_HELD_OUT:  # too many have vanished, so only the earlier judgements stand
-            if not self.baseline:
-                raise InputError(f"The frames in {self.frames} have vanished.")
-            for entry in self.entries[-len(candidates) :]:
-                entry.judgement = evidence.Judgement.refusal("the frames to judge it by have vanished")
-            return
-        self._judged = seen
-        self.baseline = self.predictions_of(self.source)
-        for entry in sound:
-            classes = entry.model.spec.classes
-            entry.judgement = evidence.judge(self.predictions_of(entry), self.baseline, classes, entry.self_trained)
-
-    def predictions_of(self, entry: _Entry) -> evidence.Predictions:
-        return [tuple(rescaled(found, entry.scale) for found in entry.predictions[frame]) for frame in self._judged]
-
-    def outcome(self, history: History, remarks: list[str]) -> Outcome:
-        count = len(self.baseline)
-        if self.winner:
-            won, before = self.winner.judgement, evidence.boxes_per_frame(self.baseline)
-            reasons = [
-                f"Chose {self.winner.name}: on {count} held-out frames its evidence of real objects is "
-                f"{won.gain:.0%} above the source's.",
-                f"Confident boxes went from {before:.1f} to {won.boxes_per_frame:.1f} per "
-                f"frame, and {won.stability:.0%} of its score holds when a frame is mirrored or zoomed.",
-            ]
-        else:
-            reasons = [f"Kept the source model: nothing was clearly better on {count} held-out frames."]
-        for entry in self.entries:  # teachers are only in the findings
-            if entry.judgement.objections and not entry.only_teaches:
-                reasons.append(f"Refused {entry.name}: {'; '.join(entry.judgement.objections)}.")
-        teacher = self._best(only_teaches=True)
+    def outcome(self, history: History, remarks: list[str], known: list[Condition]) -> Outcome:
+        """`known` are the conditions that the workspace had seen before."""
+        candidates, winner = self.candidates(), self.winner()
+        count = sum(len(each.baseline) for each in self.evaluators.values())
+        reasons = self._praise(winner) if winner else []
+        reasons = reasons or [f"Kept the source model: nothing was clearly better on {count} held-out frames."]
+        for each in candidates:  # teachers are only in the findings
+            if each.judgement.objections:
+                reasons.append(f"Refused {each.name}: {'; '.join(each.judgement.objections)}.")
+        teachers = {
+            entry.name + self._where(condition): entry.judgement
+            for condition, evaluator in self.evaluators.items()
+            for entry in evaluator.entries
+            if entry.only_teaches
+        }
+        judgements = teachers | {each.name: each.judgement for each in candidates}
+        teacher = self.evaluators[self.new[0]].best_teacher
         findings = {
             "held_out_frames": count,
-            "candidates": [{"name": entry.name, **asdict(entry.judgement)} for entry in self.entries],
-            "chosen": self.winner and self.winner.name,
-            "first_teacher": teacher and teacher.name,
+            "candidates": [{"name": name, **asdict(judgement)} for name, judgement in judgements.items()],
+            "chosen": winner and winner.name,
+            "first_teacher": teacher and teacher.name + self._where(self.new[0]),
         }
-        shipped = self.predictions_of(self.winner or self.source)
-        comparison = [
-            Compared(*place, before[0], after[0] if self.winner else None)
-            for place, before, after in zip(self._judged.values(), self.baseline, shipped, strict=True)
-        ]
-        verdict: Verdict = "adapted" if self.winner else "kept-source"
-        return Outcome(self.best, verdict, reasons + remarks, history, findings, comparison)
+        comparison = [frame for own in self.new for frame in self.evaluators[own].compared(self._entry(own, winner))]
+        shown = winner or (candidates[-1] if candidates else None)
+        records = [self._record(condition, shown, condition in known) for condition in self.evaluators]
+        verdict: Verdict = "adapted" if winner else "kept-source"
+        model = winner.model if winner else self.source
+        return Outcome(model, verdict, reasons + remarks, history, findings, comparison, records)
 
-    def _best(self, only_teaches: bool) -> _Entry | None:
-        accepted = [
-            each for each in self.entries if each.only_teaches == only_teaches and not each.judgement.objections
+    def _praise(self, winner: Candidate) -> list[str]:
+        won, baseline = winner.judgement, self.evaluators[winner.best_in].baseline
+        return [
+            f"Chose {winner.name}: on {len(baseline)} held-out frames{self._where(winner.best_in)} its evidence of "
+            f"real objects is {won.gain:.0%} above the source's.",
+            f"Confident boxes went from {evidence.boxes_per_frame(baseline):.1f} to {won.boxes_per_frame:.1f} per "
+            f"frame, and {won.stability:.0%} of its score holds when a frame is mirrored or zoomed.",
         ]
-        return max(accepted, key=lambda entry: entry.judgement.gain, default=None)
 
-    def _predict(self, entries: list[_Entry], subject: str) -> dict[bytes, tuple[Path, Size]]:
-        """Show each model the frames that it has not seen. Returns the frames as they are now, by their hashes."""
-        context, seen = self.context, dict[bytes, tuple[Path, Size]]()
-        detectors = [entry.model.detector(context.device) for entry in entries]
-        context.progress(f"Judging {subject}", 0, len(self.held_out))
-        for group in batched(stored_images(detectors[0], self.frames, self.held_out), JUDGED_TOGETHER):
-            hashed = {hashlib.sha256(image.numpy().tobytes()).digest(): (path, image) for path, image in group}
-            images = {frame: image.to(context.device) for frame, (_, image) in hashed.items()}
-            try:
-                for entry, detector in zip(entries, detectors, strict=True):
-                    self._show(entry, detector, images)
-            except OutOfTimeError:
-                if 2 * len(seen) < len(self.held_out) or len(seen) < FEWEST_HELD_OUT:
-                    raise
-                break  # most of the frames will do, and the gate is stricter with fewer
-            seen |= {frame: (path, size_of(image)) for frame, (path, image) in hashed.items()}
-            context.progress(f"Judging {subject}", len(seen), len(self.held_out))
-        for entry, detector in zip(entries, detectors, strict=True) if len(seen) >= FEWEST_HELD_OUT else ():
-            # Each on its own scale, so that a model gains nothing by merely raising its scores.
-            entry.scale = measured_scale(detector, [top_score(entry.predictions[frame][0]) for frame in seen])
-        return seen
+    def _over_all_conditions(self, name: str, model: Model) -> Candidate:
+        judgements: dict[Condition, evidence.Judgement] = {}
+        verdicts: dict[Condition, ConditionVerdict] = {}
+        vetoes: dict[Condition, list[str]] = {}
+        for condition, evaluator in self.evaluators.items():
+            entry = evaluator.entry(name) or Entry(name, model)
+            judgement = judgements[condition] = entry.judgement
+            if not judgement.measured:
+                verdicts[condition], vetoes[condition] = "not-judged", judgement.objections
+            elif not judgement.objections:
+                verdicts[condition] = "better"
+            elif losses := evaluator.shortfalls(entry):
+                verdicts[condition], vetoes[condition] = "worse", losses
+            else:
+                verdicts[condition] = "no-worse"
+        best_in = max(self.new, key=lambda each: (verdicts[each] == "better", judgements[each].gain))
+        objections = [f"{own}{self._where(best_in)}" for own in judgements[best_in].objections]
+        for condition, own in vetoes.items():
+            objections += [f"{each}{self._where(condition)}" for each in own if condition is not best_in]
+        return Candidate(name, model, replace(judgements[best_in], objections=objections), best_in, verdicts)
 
-    def _show(self, entry: _Entry, detector: Detector, images: dict[bytes, Tensor]) -> None:
-        new = {frame: image for frame, image in images.items() if frame not in entry.predictions}
-        views = [
-            [evidence.distinct(found) for found, _ in look(detector, new.values(), view, self.context.micro_batches)]
-            for view in evidence.VIEWS
-        ]
-        entry.predictions |= zip(new, zip(*views, strict=True), strict=True)
+    def _record(self, condition: Condition, candidate: Candidate | None, known: bool) -> ConditionRecord:
+        """`after` is the candidate's even if it was refused, as that shows why."""
+        evaluator, classes = self.evaluators[condition], self.source.spec.classes
+        verdict = candidate.verdicts[condition] if candidate else "not-judged"
+        entry = self._entry(condition, candidate) if verdict != "not-judged" else None
+        sides = [evaluator.predictions_of(each) for each in (evaluator.source, entry or evaluator.source)]
+        counts = torch.stack([evidence.boxes_by_class(own, len(classes)) for own in sides], 1)
+        return ConditionRecord(
+            name=self.names[condition],
+            frames=len(condition.paths),
+            remembered=known,
+            verdict=verdict,
+            boxes_per_frame={
+                name: {"before": round(before, 3), "after": round(after, 3)}
+                for name, (before, after) in zip(classes[1:], counts[1:].tolist(), strict=True)
+            },
+        )
+
+    def _entry(self, condition: Condition, candidate: Candidate | None) -> Entry | None:
+        return self.evaluators[condition].entry(candidate.name) if candidate else None
+
+    def _where(self, condition: Condition) -> str:
+        return f" ({self.names[condition]})" if len(self.names) > 1 else ""

@@ -1,5 +1,6 @@
 """Turning a teacher's detections into training examples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -25,22 +26,34 @@ class Labelling:
     first_views: int = 1  # taken at once in the first epoch
     votes: int = 1  # a frame's latest opinions that vote on its labels
 
+    def target(self, found: Detections) -> Target:
+        found = found.above(self.unsure_above)
+        sure = found.scores > self.threshold
+        return Target(found.boxes[sure], found.labels[sure], ignored=found.boxes[~sure])
+
 
 class PseudoLabeller:
-    """A `first_teacher` stands in for the teacher in the first epoch. Its opinions then vote beside the teacher's."""
+    """A first teacher stands in for the teacher in the first epoch. Its opinions then vote beside the teacher's.
+
+    Frames come in numbered groups. Each may have a first teacher, and has its own scale, as scores fall at night.
+    """
 
     def __init__(
-        self, teacher: Detector, settings: Labelling, micro_batches: MicroBatcher, first_teacher: Detector | None = None
+        self,
+        teacher: Detector,
+        settings: Labelling,
+        micro_batches: MicroBatcher,
+        first_teachers: Mapping[int, Detector] | None = None,
     ) -> None:
-        self.teacher, self.first_teacher = teacher, first_teacher or teacher
+        self.teacher, self.first_teachers = teacher, first_teachers or {}
         self.settings, self.micro_batches = settings, micro_batches
         # By frame number. Earlier epochs' opinions cost no compute, and they slow the teacher's drift.
         self._opinions: dict[int, list[Detections]] = {}
         self._pixel_sums: dict[int, float] = {}  # they show when the camera has overwritten a frame
-        self.top_scores: list[float] = []
+        self.top_scores: dict[int, list[float]] = {}
 
-    def label(self, images: dict[int, Tensor], epoch: int) -> list[Example]:
-        settings, teacher = self.settings, self.teacher if epoch else self.first_teacher
+    def label(self, images: dict[int, Tensor], epoch: int, group: int = 0) -> list[Example]:
+        settings, teacher = self.settings, self.teacher if epoch else self.first_teachers.get(group, self.teacher)
         sums = {number: float(image.sum(dtype=torch.float64)) for number, image in images.items()}
         unchanged = {number for number in images if self._pixel_sums.get(number) == sums[number]}
         opinions = {number: list(self._opinions[number]) if number in unchanged else [] for number in images}
@@ -54,15 +67,16 @@ class PseudoLabeller:
                 new.append((number, found))
                 nodes[number] = instances[torch.arange(min(len(instances), settings.nodes))]
         # Remembered only now, so that a run that is stopped halfway counts no opinion twice.
-        self.top_scores = [*self.top_scores, *(top_score(found) for _, found in new)][-RECENT_VIEWS:]
-        scale = measured_scale(teacher, self.top_scores)
+        top_scores = [*self.top_scores.get(group, ()), *(top_score(found) for _, found in new)]
+        self.top_scores[group] = top_scores[-RECENT_VIEWS:]
+        scale = measured_scale(teacher, self.top_scores[group])
         for number, found in new:
             opinions[number].append(rescaled(found, scale))
         if settings.votes > 1:
             self._opinions |= {number: own[1 - settings.votes :] for number, own in opinions.items()}
             self._pixel_sums |= sums
         return [
-            Example(image, self._target(vote(opinions[number][-settings.votes :])), nodes[number])
+            Example(image, settings.target(vote(opinions[number][-settings.votes :])), nodes[number])
             for number, image in images.items()
         ]
 
@@ -74,8 +88,3 @@ class PseudoLabeller:
     def restore(self, state: State) -> None:
         self._opinions = {number: [Detections(**found) for found in own] for number, (_, own) in state.items()}
         self._pixel_sums = {number: pixel_sum for number, (pixel_sum, _) in state.items()}
-
-    def _target(self, found: Detections) -> Target:
-        found = found.above(self.settings.unsure_above)
-        sure = found.scores > self.settings.threshold
-        return Target(found.boxes[sure], found.labels[sure], ignored=found.boxes[~sure])

@@ -1,3 +1,5 @@
 """The workspace and its run folders."""
 
-KEPT_RUNS = 5  # by promote; here, so that --help can show it without importing anything
+# Here, so that --help can show them without importing anything.
+KEPT_RUNS = 5  # by promote
+REFERENCE_DAYS = 400  # a year and a little, so that a season is still known when it returns

@@ -5,7 +5,14 @@ from pathlib import Path
 from edge_sfda.errors import InputError
 from edge_sfda.files import is_own_folder, make_own_folder
 from edge_sfda.runs.serving import SERVED
-from edge_sfda.runs.workspace import CHECKPOINT_FILE, FRAME_FOLDERS, LOCK_FILE, RECORD_FILE, RESERVED_NAMES
+from edge_sfda.runs.workspace import (
+    CHECKPOINT_FILE,
+    FRAME_FOLDERS,
+    LOCK_FILE,
+    RECORD_FILE,
+    REFERENCE_FOLDER,
+    RESERVED_NAMES,
+)
 
 
 def claim_output_folder(folder: Path) -> None:
@@ -21,7 +28,7 @@ def _belongs_to_workspace(folder: Path) -> bool:
     """What is written there would be shared, taken for frames or cleared away."""
     place = folder.resolve()
     for part in (place, *place.parents):
-        if part.name in RESERVED_NAMES and (part.parent / LOCK_FILE).exists():
+        if part.name in (*RESERVED_NAMES, REFERENCE_FOLDER) and (part.parent / LOCK_FILE).exists():
             return True
         if is_own_folder(part) and (part / CHECKPOINT_FILE).exists():
             return True

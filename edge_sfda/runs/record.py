@@ -15,6 +15,7 @@ from edge_sfda.runs.workspace import RECORD_FILE
 FORMAT_VERSION = 1
 
 Verdict = Literal["adapted", "kept-source", "ungated"]
+ConditionVerdict = Literal["better", "no-worse", "worse", "not-judged"]
 
 
 class ScheduleRecord(BaseModel):
@@ -54,7 +55,7 @@ class Settings(BaseModel):
     averaging: dict[Literal["per_epoch", "per_run"], float] | None = None
     disturbance: str | None = None
     graph: dict[Literal["distillation", "contrast", "narrowing"], int | float] | None = None
-    gating: dict[Literal["teacher_norm_depths", "pull_back"], float | tuple[int | None, ...]] | None = None
+    gating: dict[Literal["teacher_norm_depths", "pull_back", "rehearsal"], float | tuple[int | None, ...]] | None = None
     batches_ahead: int | None = None
     most_frames: int | None = None
     full_rate_weights: int | None = None
@@ -77,6 +78,14 @@ class PlanRecord(BaseModel):
     expected_bytes: int
     layout: LayoutRecord
     compromises: tuple[str, ...]
+
+
+class ConditionRecord(BaseModel):
+    name: str
+    frames: int
+    remembered: bool
+    verdict: ConditionVerdict
+    boxes_per_frame: dict[str, dict[Literal["before", "after"], float]]  # by class
 
 
 def as_stored(schema: type[BaseModel], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,16 +115,18 @@ class RunRecord:
     versions: dict[str, str]
     epoch_losses: list[dict[str, float]]
     findings: dict[str, object]
+    conditions: list[dict[str, Any]] = field(default_factory=list)  # each a ConditionRecord
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The part that later commands read. Releases before 0.2.0 wrote no absolute paths."""
+    """The part that later commands read. Releases before 0.2.0 wrote no absolute paths, and no conditions."""
 
     command: str
     verdict: Verdict
     inputs: dict[str, Any]
     absolute_paths: dict[str, list[str]] = field(default_factory=dict)
+    conditions: list[object] | None = None
 
 
 def read_summary(run: Path) -> Summary:

@@ -17,6 +17,7 @@ CHECKPOINT_FILE, TEACHER_FILE = "checkpoint.pt", "teacher.pt"  # only while a ru
 LOCK_FILE = ".lock"
 # Three links, and the folder that holds the source model for a rollback.
 LATEST, CURRENT, PINNED, SHIPPED = RESERVED_NAMES = "latest", "current", "pinned", "shipped"
+REFERENCE_FOLDER = "reference"
 DOOMED = ".doomed"
 
 

@@ -1,8 +1,9 @@
 """Choosing a varied subset of frames, in one pass whose cost does not grow with the folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch.nn import functional as F
 
 from edge_sfda.data.frames.collection import Frames, stored_bytes
 from edge_sfda.data.frames.ordering import in_natural_order
+from edge_sfda.structures import Size
+
+T = TypeVar("T")
 
 CANDIDATES = 4000
 THUMBNAIL_SIZE = (24, 32)  # cells large enough to average sensor noise away
@@ -25,12 +29,21 @@ def candidates(paths: list[Path], count: int) -> list[Path]:
 
 
 def varied_frames(frames: Frames, most: int, after_each: Callable[[int], None] = lambda done: None) -> list[Path]:
+    return most_varied(counted(frames.stream(frames.paths, thumbnail_of), after_each), most)
+
+
+def counted(items: Iterable[T], after_each: Callable[[int], None]) -> Iterator[T]:
+    after_each(0)
+    for done, item in enumerate(items, 1):
+        after_each(done)
+        yield item
+
+
+def most_varied(shown: Iterable[tuple[Path, Tensor]], most: int) -> list[Path]:
     """Repeats are dropped. Past `most`, a frame takes the place of the least novel one, if it is more so."""
     kept: list[Path] = []
     thumbnails, novelty = torch.empty(most, THUMBNAIL_SIZE[0] * THUMBNAIL_SIZE[1]), torch.empty(most)
-    after_each(0)
-    for done, (path, thumbnail) in enumerate(frames.stream(frames.paths, thumbnail_of), 1):
-        after_each(done)
+    for path, thumbnail in shown:
         change = (thumbnails[: len(kept)] - thumbnail).abs_().amax(1).min() if kept else torch.inf
         if change <= VISIBLE_CHANGE:
             continue
@@ -50,6 +63,10 @@ def is_blank(thumbnail: Tensor) -> bool:
 
 
 def thumbnail_of(frame: Tensor) -> Tensor:
-    step = max(1, min(frame.shape[1:]) // (12 * THUMBNAIL_SIZE[0]))  # a dozen samples a side will do for a cell
-    cells = F.adaptive_avg_pool2d(frame[:, ::step, ::step].float(), THUMBNAIL_SIZE).mean(0).flatten()
+    cells = averaged(frame, THUMBNAIL_SIZE).mean(0).flatten()
     return cells - cells.mean()  # exposure drift is no change of scene
+
+
+def averaged(frame: Tensor, size: Size) -> Tensor:
+    step = max(1, min(frame.shape[1:]) // (12 * THUMBNAIL_SIZE[0]))  # a dozen samples a side will do for a cell
+    return F.adaptive_avg_pool2d(frame[:, ::step, ::step].float(), size)

@@ -52,15 +52,10 @@ def challenge(
         if {run, current} <= kept_source and ancestry.parent(run) == ancestry.parent(current):
             return _stays(run, current, "that is the model which is being served", kept_source=True)
         context = RunContext(hardware, MicroBatcher(1, budget.check), progress=progress)
-        on_new = compare(challenger, incumbent, run, challenger.spec.pixel_range, context)
-        on_old = compare(challenger, incumbent, current, incumbent.spec.pixel_range, context)
+        on_new, on_old = compare(challenger, incumbent, run, current, context)
     if why := objection(on_new, on_old, learnt_nothing=run in kept_source):
         return _stays(run, current, why, run in kept_source)
-    found = [
-        f"{each.gain:+.0%} on {each.frames} frames of {folder.name}"
-        for folder, each in ((run, on_new), (current, on_old))
-        if each.frames
-    ]
+    found = [f"{each.gain:+.0%} on {each.frames} {each.place}" for each in on_new + on_old]
     evidence = f"Its evidence against that of {current} is {' and '.join(found)}."
     return Decision(True, f"Promoted {run}. {evidence if found else 'Too few frames are left to compare the two by.'}")
 
