@@ -1,6 +1,8 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,8 +15,12 @@ def row(slot, score=0.9, label=1, shift=0):
     return [20 * slot, shift, 20 * slot + 10, shift + 10, score, label]
 
 
+def passing(found, frame):
+    return replace(found, boxes=found.boxes + torch.tensor([0, 100, 0, 100]) * frame)
+
+
 def steady(*rows, frames=60):
-    return [(detections(*rows),) * 3] * frames
+    return [(passing(detections(*rows), frame),) * 3 for frame in range(frames)]
 
 
 SOURCE = steady(row(0), row(1, label=2))
@@ -29,9 +35,11 @@ def test_finding_more_real_objects_is_accepted():
 
 FLICKERING = [
     tuple(
-        detections(row(0), row(1, label=2), *(row(slot, shift=30 * view) for slot in range(2, 8))) for view in range(3)
+        passing(detections(row(0), row(1, label=2), *(row(slot, shift=30 * view) for slot in range(2, 8))), frame)
+        for view in range(3)
     )
-] * 60
+    for frame in range(60)
+]
 REFUSED = {
     "not clearly better": SOURCE,
     "unsteady": FLICKERING,
@@ -48,6 +56,16 @@ REFUSED = {
 @pytest.mark.parametrize(("reason", "candidate"), REFUSED.items(), ids=REFUSED)
 def test_each_failure_is_refused_in_plain_words(reason, candidate):
     assert reason in "; ".join(judge(candidate, SOURCE, CLASSES).objections)
+
+
+def test_a_thing_that_never_moves_counts_once():
+    def with_parked_car(found):
+        rows = torch.cat([found.boxes, found.scores[:, None], found.labels[:, None]], 1).tolist()
+        return detections(*rows, row(9, label=2))
+
+    verdict = judge([(with_parked_car(views[0]),) * 3 for views in SOURCE], SOURCE, CLASSES)
+    assert verdict.gain == pytest.approx(((121 * 0.81 + 1) / (120 * 0.81 + 1)) ** 0.5 - 1, rel=1e-3)
+    assert "not clearly better" in verdict.objections[0] and verdict.boxes_per_frame == 3
 
 
 def test_fewer_frames_or_self_training_need_a_larger_gain():

@@ -133,11 +133,11 @@ def test_junk_is_not_remembered_and_changes_nothing(foggy, cli, trained):
     assert remembered() == [foggy]
 
 
-def test_a_moved_camera_lets_go_of_its_old_view(week):
+def test_a_moved_camera_lets_go_of_its_old_view(foggy, week):
     week(view=1)
-    answer = week(["infrared"] * 36, view=2)
-    assert conditions(answer) == {"grey, infrared": False} and "view has changed" in " ".join(answer["reasons"])
-    assert [reference.read_condition(each).stored.run for each in remembered()] == ["0002"]
+    answer = week(view=2)
+    assert conditions(answer) == {"bright": False} and "view has changed" in " ".join(answer["reasons"])
+    assert [reference.read_condition(each).stored.run for each in remembered()] == ["0003"]
 
 
 def test_labels_from_another_source_model_are_not_trusted(foggy, week, demo):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
+from edge_sfda.gate.stationary import Predictions, counted_once
 from edge_sfda.methods.views import PLAIN, View
 from edge_sfda.methods.voting import SAME_OBJECT_IOU
 from edge_sfda.structures import Detections
@@ -30,9 +31,6 @@ AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 
 SELF_TRAINING_HANDICAP = 0.11
 CLEAR_LOSS = 0.04  # of evidence, against the model in service
 RESAMPLES, LEAST_CERTAINTY = 200, 0.9
-
-Predictions = list[tuple[Detections, ...]]
-"""For each held-out frame, a model's detections in each of `VIEWS`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,7 @@ def judge(
         found.boxes.isfinite().all() and found.scores.isfinite().all() for views in candidate for found in views
     ):
         return Judgement.refusal("its output is not finite")
+    boxes, (candidate, source) = boxes_per_frame(candidate), counted_once(candidate, source)
     new_by_view, old_by_view = _agreement(candidate), _agreement(source)
     new, old = new_by_view.mean(1), old_by_view.mean(1)
     gain = float(_evidence(new.sum(0)) / _evidence(old.sum(0))) - 1
@@ -66,21 +65,23 @@ def judge(
     objections = _collapse(candidate, source, classes, "the source")
     if _confirmed_count(candidate) < FEWEST_OBJECTS:
         objections.append("it finds too few objects to be judged")
-    unsteady = "its boxes are unsteady when a frame is"
     zoomed, old_zoomed = _stability(new_by_view[:, -1]), _stability(old_by_view[:, -1])
-    if stability < (needed := max(LEAST_STABILITY, (1 - STABILITY_LOSS / caution) * old_stability)):
-        objections.append(f"{unsteady} mirrored or zoomed ({stability:.0%} agree, and {needed:.0%} must)")
-    elif zoomed < (needed := (1 - ZOOM_STABILITY_LOSS / caution) * old_zoomed):
-        objections.append(f"{unsteady} zoomed ({zoomed:.0%} agree, and {needed:.0%} must)")
+    if stability < LEAST_STABILITY:
+        objections.append("its boxes are unsteady: most vanish when a frame is mirrored or zoomed, as false alarms do")
+    elif stability < (1 - STABILITY_LOSS / caution) * old_stability:
+        objections.append(_less_steady("mirrored or zoomed", stability, old_stability))
+    elif zoomed < (1 - ZOOM_STABILITY_LOSS / caution) * old_zoomed:
+        objections.append(_less_steady("zoomed", zoomed, old_zoomed))
     if gain < (needed := LEAST_GAIN * caution + SELF_TRAINING_HANDICAP * self_trained):
         objections.append(f"it is not clearly better (evidence {gain:+.0%}, and {needed:+.0%} is needed)")
     elif _certainty(new, old) < LEAST_CERTAINTY:
         objections.append(f"its gain (evidence {gain:+.0%}) rests on too few frames")
-    return Judgement(gain, objections, stability, boxes_per_frame(candidate))
+    return Judgement(gain, objections, stability, boxes)
 
 
 def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...], name: str = "the other") -> list[str]:
     """The ways in which a model is clearly worse than a rival. Frames in which the rival sees nothing show none."""
+    model, rival = counted_once(model, rival)
     if _confirmed_count(rival) < FEWEST_OBJECTS:
         return []
     found = _collapse(model, rival, classes, name)
@@ -93,6 +94,7 @@ def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...],
 
 def shows_objects(predictions: Predictions) -> bool:
     """As the frames of a covered lens or a dead sensor do not."""
+    [predictions] = counted_once(predictions)
     return (
         _confirmed_count(predictions) >= FEWEST_OBJECTS
         and _stability(_agreement(predictions).mean(1)) >= LEAST_STABILITY
@@ -117,6 +119,10 @@ def boxes_by_class(predictions: Predictions, classes: int) -> Tensor:
 def still_found(earlier: Detections, now: Detections) -> Tensor:
     """For each earlier detection, whether one of its class and place remains."""
     return _support(earlier, now, _overlaps) > STILL_FOUND
+
+
+def _less_steady(view: str, own: float, source: float) -> str:
+    return f"its boxes are more unsteady: {own:.0%} hold when a frame is {view}, against {source:.0%} of the source's"
 
 
 def _caution(predictions: Predictions) -> float:

@@ -63,6 +63,8 @@ class ModelSelector:
         for each in candidates:  # teachers are only in the findings
             if each.judgement.objections:
                 reasons.append(f"Refused {each.name}: {'; '.join(each.judgement.objections)}.")
+        if candidates and not winner and max(len(each.held_out) for each in self.new) < evidence.AMPLE_FRAMES:
+            reasons[0] += " The gate is stricter with few frames, so 300 or more of a condition may help."
         teachers = {
             entry.name + self._where(condition): entry.judgement
             for condition, evaluator in self.evaluators.items()
