@@ -109,6 +109,7 @@ def test_a_model_that_is_better_today_but_worse_in_a_remembered_condition_is_ref
     assert record.verdict == "kept-source" and "(bright)" in record.reasons[1]
 
 
+@pytest.mark.exhaustive
 def test_a_rare_condition_is_repeated(week):
     assert conditions(week(["day"] * 90 + ["fog"] * 24)) == {"bright": False, "hazy": False}
     assert [(len(own.paths), own.per_epoch) for own in week.sets] == [(60, 60), (12, 30)]
@@ -121,6 +122,7 @@ def test_the_same_weather_replaces_its_memory_and_never_learns_from_it(week):
     assert len(remembered()) == 1 and not first.exists()
 
 
+@pytest.mark.exhaustive
 def test_a_week_that_the_gate_refused_does_not_replace_one_that_it_accepted(foggy, week):
     assert week(["fog"] * 80)["verdict"] == "kept-source" and remembered() == [foggy]
 
@@ -140,23 +142,25 @@ def test_a_moved_camera_lets_go_of_its_old_view(foggy, week):
     assert [reference.read_condition(each).stored.run for each in remembered()] == ["0003"]
 
 
+@pytest.mark.exhaustive
 def test_labels_from_another_source_model_are_not_trusted(foggy, week, demo):
     week(model=shutil.copytree(demo / "runs/0001", "other") + "/model.pth")
     assert week.sets[1].paths[0].parent == foggy and week.sets[1].labels is None
 
 
-@pytest.mark.parametrize(("age", "days", "kept"), [(399, 400, 1), (401, 400, 0), (-401, 400, 0), (8, 7, 0), (0, 0, 0)])
-def test_frames_expire(age, days, kept, foggy, week, monkeypatch):
+@pytest.mark.parametrize(
+    ("age", "days", "kept"), [(399, 400, True), (401, 400, False), (8, 7, False), (-8, 7, False), (-20_000, 7, True)]
+)
+def test_frames_expire_unless_the_clock_has_reset(age, days, kept, foggy, monkeypatch):
     now = time.time()
     monkeypatch.setattr(reference.time, "time", lambda: now + age * DAY)
-    monkeypatch.setenv("EDGE_SFDA_REFERENCE_DAYS", str(days))
-    week(["day"] * 3)
+    reference.ReferenceSet(Workspace(RUNS)).open(days)
     assert foggy.exists() == kept
 
 
-def test_memory_can_be_turned_off_but_not_lengthened(week, cli, trained, frames):
-    week(SUNNY, "--reference-days", 0)
-    assert not (RUNS / "reference").exists()
+def test_memory_can_be_turned_off_but_not_lengthened(foggy, week, cli, trained, frames, monkeypatch):
+    monkeypatch.setenv("EDGE_SFDA_REFERENCE_DAYS", "0")
+    assert conditions(week()) == {"bright": False} and not list(RUNS.rglob("*.jpg"))
     assert (
         "0 to 400" in cli("adapt", "--model", trained, "--images", frames, "--reference-days", 401, expect=2)["error"]
     )
@@ -186,6 +190,7 @@ def test_a_full_disk_costs_the_new_memory_but_not_the_run_or_the_old_one(foggy, 
     assert not list(RUNS.rglob("*.partial"))
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_stopped_at_its_end_resumes_with_the_same_memory(foggy, week, cli, trained, monkeypatch):
     def stop(*_):
         raise TryLaterError("stopped")

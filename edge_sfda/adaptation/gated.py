@@ -47,6 +47,7 @@ def adapt_gated(
         return Outcome(source, "kept-source", [too_few(len(new[0].paths))])
 
     remembered = replay.recall(new)
+    known = remembered + [each for each in new if replay.knows(each)]
     selector, history, deadline = ModelSelector(source, new, remembered, context), History(), context.deadline
     try:
         started = time.monotonic()
@@ -55,16 +56,16 @@ def adapt_gated(
         judging = max(judging, _judge_first_teachers(selector, gating, judging, context))
         if not (promising := [each for each in new if selector.evaluators[each].anything_found]):
             count = sum(len(each.held_out) for each in new)
-            remarks = [f"The model finds nothing in the {count} held-out frames, so it has nothing to learn from."]
-        elif deadline.left() < (LAST_ROUND + LEAST_TRAINING) * judging:
+            reason = f"The model finds nothing in the {count} held-out frames, so it has nothing to learn from."
+            return replace(selector.outcome(history, [], known), reasons=[reason])
+        if deadline.left() < (LAST_ROUND + LEAST_TRAINING) * judging:
             remarks = [f"The time budget left no time for self-training. {MORE_TIME}"]
         else:
             sets = _new_sets(selector, promising, context)
             sets += _rehearsed_sets(remembered, gating.rehearsal * sum(own.per_epoch for own in sets))
             release_unused()
-            with deadline.keeping(
-                LAST_ROUND * judging + min(REMEMBERING * judging, REMEMBERING_SHARE * deadline.left())
-            ):
+            remembering = min(REMEMBERING * judging, REMEMBERING_SHARE * deadline.left()) if replay.days else 0.0
+            with deadline.keeping(LAST_ROUND * judging + remembering):
                 teacher, history = self_train(source, sets, recipe, context)
             name = "the self-trained model"
             selector.enter({name: teacher.moved_toward(source, gating.pull_back)}, name, self_trained=True)
@@ -76,8 +77,7 @@ def adapt_gated(
             raise
         remarks = [f"The time budget ran out, so the best model until then was taken. {MORE_TIME}"]
 
-    remarks = [MOVED] * replay.moved + remarks
-    outcome = selector.outcome(history, remarks, remembered + [each for each in new if replay.knows(each)])
+    outcome = selector.outcome(history, [MOVED] * replay.moved + remarks, known)
     for condition in filter(selector.shows_objects, new):
         replay.remember(condition, outcome.model, outcome.verdict == "adapted", recipe.labelling, context)
     return outcome

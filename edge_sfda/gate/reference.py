@@ -37,6 +37,7 @@ CONDITION_BYTES = 8_000_000  # of pictures; with their labels, six are under 64 
 MOST_BOXES = 100  # in a frame
 QUALITIES = (95, 85, 70, 50)
 DAY = 86_400
+EARLIEST_TRUE_TIME = 1_767_225_600  # the start of 2026
 
 
 class StoredFrame(BaseModel):
@@ -67,8 +68,9 @@ class Remembered:
 
     @property
     def age_days(self) -> float:
-        """A clock that has been set back must not keep frames for ever."""
-        return abs(time.time() - self.stored.saved) / DAY
+        """A clock that has reset must not wipe the set, nor one that once ran ahead keep frames for ever."""
+        now = time.time()
+        return (abs(now - self.stored.saved) if now > EARLIEST_TRUE_TIME else max(0.0, now - self.stored.saved)) / DAY
 
 
 class ReferenceSet:
