@@ -81,7 +81,7 @@ DEFAULT = Recipe(
     mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
-    gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.35),
+    gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.3),
     full_rate_weights=5_000_000,
 )
 
