@@ -226,7 +226,9 @@ def test_the_set_is_bounded_whatever_the_frames(tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_ten_weeks_forget_nothing_and_compound_nothing(trained, tmp_path):
+def test_ten_weeks_forget_nothing_and_compound_nothing(trained, tmp_path, monkeypatch):
+    for step in ("require_ready", "keep_shipped_model"):  # exports are left out
+        monkeypatch.setattr(f"edge_sfda_export.promotion.promote.{step}", lambda *_: None)
     weeks = ["fog", "night", "day", "covered", "night", "night", "day", "night", "day", "night"]
     tests, first = {weather: film(tmp_path / weather, [weather] * 100, seed=99) for weather in set(weeks)}, {}
     for number, weather in enumerate(weeks):
