@@ -16,7 +16,7 @@ from edge_sfda.errors import DivergedError
 from edge_sfda.files import sha256
 from edge_sfda.models.registry import load_model
 from edge_sfda.runs.workspace import Workspace
-from helpers import CLASSES, MOBILE, same_weights, stock_network
+from helpers import CLASSES, MOBILE, exhaustive, same_weights, stock_network
 
 QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")
 
@@ -136,7 +136,7 @@ def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkey
     assert torch.equal(weights("runs/latest/model.pth")[kernel], weights(trained)[kernel])
 
 
-@pytest.mark.parametrize("camera", ["overwrites", "deletes"])
+@pytest.mark.parametrize("camera", [exhaustive("overwrites"), "deletes"])
 def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch):
     shutil.copytree(demo / "camera", "cam")
 

@@ -181,6 +181,7 @@ def test_damage_loses_only_what_it_touched(damage, kept, foggy):
     assert [len(each.condition.paths) for each in entries] == [119] * kept and foggy.exists() == kept
 
 
+@pytest.mark.exhaustive
 def test_a_full_disk_costs_the_new_memory_but_not_the_run_or_the_old_one(foggy, week, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
