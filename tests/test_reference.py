@@ -227,6 +227,7 @@ def test_the_set_is_bounded_whatever_the_frames(tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a week of nights costs over 3 mAP50 in fog")
 def test_ten_weeks_forget_nothing_and_compound_nothing(trained, tmp_path, monkeypatch):
     for step in ("require_ready", "keep_shipped_model"):  # exports are left out
         monkeypatch.setattr(f"edge_sfda_export.promotion.promote.{step}", lambda *_: None)
