@@ -24,7 +24,7 @@ from edge_sfda.ops.norm_folding import fold_norms
 from edge_sfda.ops.precision import compute_type, mixed_precision
 from edge_sfda.structures import Detections, Instances, Size, Target, size_of
 
-NMS_IOU = 0.7
+NMS_IOU = 0.5  # the default of `YOLO.predict`
 GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}
 HEAD_WEIGHTS = {"one2many": 0.8, "one2one": 0.2}  # where there are two
 LOSS_NAMES = ("box", "class", "box_distribution")
