@@ -120,6 +120,7 @@ def test_a_model_whose_first_output_is_an_object_keeps_that_class(fcos, tmp_path
     torch.testing.assert_close(own, usual)
 
 
+@pytest.mark.exhaustive
 def test_every_command_works_on_it(cli, fcos, frames, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", pytest.importorskip("tensorrt_rtx"))
     labelled = ("--images", frames, "--labels", frames.with_suffix(".json"))

@@ -106,6 +106,7 @@ def run_alone(*arguments):
     return json.loads(answer), 1024 * int(peak)
 
 
+@pytest.mark.exhaustive
 def test_the_smallest_budget_that_a_refusal_names_is_kept(random_models, frames, tmp_path):
     (tmp_path / "cam").mkdir()
     for number in range(2):

@@ -74,6 +74,7 @@ def test_each_layout_gives_its_frames_and_boxes(name, counts, data, tmp_path):
         assert sorted((box["bbox"], box["iscrowd"]) for box in boxes) == expected
 
 
+@pytest.mark.exhaustive
 def test_the_script_trains_adapts_and_prints_ours_beside_the_published(data, trained, tmp_path, capsys):
     def table(*arguments):
         papers.main(

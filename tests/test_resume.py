@@ -49,6 +49,7 @@ def test_a_gated_run_ends_the_same_wherever_it_is_stopped(starve, trained, demo,
     assert not (broken.folder / "checkpoint.pt").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_run_with_its_teacher_on_disk_ends_the_same(starve, model, frames, tmp_path, monkeypatch):
     monkeypatch.setattr(AdaptingWorkload, "layouts", lambda *_: [Layout(10**6, True, "none", park_teacher=True)])
     recipe = replace(PAPER, schedule=replace(PAPER.schedule, batch_size=3), sampling=DEFAULT.sampling, graph=None)

@@ -28,6 +28,7 @@ from helpers import CPU, run_context, same_weights, scene
 QUICK = ("--recipe", "mean-teacher", "--epochs", "1", "--device", "cpu")
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(model, frames, tmp_path):
     command = [sys.executable, Path(__file__).with_name("killer.py"), "--model", model, "--images", frames]
     done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
