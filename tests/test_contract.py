@@ -58,7 +58,7 @@ def over(*names):
 
 # Left out are those that differ from another only inside their library, and SSD, whose VGG takes a second an image.
 every_design = over(*(name for name in EVERY if name not in ("yolov5u", "yolov10-fused", "yolo26", "rt_detr", "ssd")))
-one_of_each_library = over("yolov8", "rt_detr_v2")  # the other test files do this for torchvision
+one_of_each_library = over("yolov8", "rt_detr_v2", "retinanet")
 
 
 @dataclass
