@@ -14,6 +14,7 @@ import torch
 from edge_sfda.adaptation.mean_teacher import TrainingSet, self_train
 from edge_sfda.adaptation.recipes import Gating, Recipe
 from edge_sfda.adaptation.replay import Replay
+from edge_sfda.adaptation.snapshot import Snapshot
 from edge_sfda.data.augment.photometric import to_float
 from edge_sfda.data.frames.collection import Frames, spread
 from edge_sfda.engine.context import RunContext
@@ -65,10 +66,14 @@ def adapt_gated(
             sets += _rehearsed_sets(remembered, gating.rehearsal * sum(own.per_epoch for own in sets))
             release_unused()
             remembering = min(REMEMBERING * judging, REMEMBERING_SHARE * deadline.left()) if replay.days else 0.0
+            halfway = Snapshot(source)
             with deadline.keeping(LAST_ROUND * judging + remembering):
-                teacher, history = self_train(source, sets, recipe, context)
+                teacher, history = self_train(source, sets, recipe, context, halfway)
             name = "the self-trained model"
             selector.enter({name: teacher.moved_toward(source, gating.pull_back)}, name, self_trained=True)
+            if not selector.winner() and deadline.left() > LAST_ROUND * judging and (earlier := halfway.model()):
+                name = "the model from halfway through training"
+                selector.enter({name: earlier.moved_toward(source, gating.pull_back)}, name, self_trained=True)
             remarks = [f"{each} {MORE_TIME}" for each in history.remarks()]
     except DivergedError as error:
         remarks = [f"Self-training was abandoned. {error}"]

@@ -1,6 +1,7 @@
 """Self-training: a teacher labels the plain frames, and a student learns from disturbed ones."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from edge_sfda.adaptation.recipes import Recipe
+from edge_sfda.adaptation.snapshot import Snapshot
 from edge_sfda.data.augment.photometric import light_view, masked_view, strong_view
 from edge_sfda.data.batch_sampler import BatchSampler
 from edge_sfda.data.frames.collection import Frames
 from edge_sfda.engine.context import RunContext
 from edge_sfda.engine.loop import History, fit
 from edge_sfda.engine.offload import DiskOffload
+from edge_sfda.methods.anchoring import anchor_images, anchor_losses
 from edge_sfda.methods.pseudo_labels import PseudoLabeller
 from edge_sfda.methods.relation_graph import RelationGraph
 from edge_sfda.methods.views import input_images
@@ -43,13 +46,23 @@ class TrainingSet:
 class MeanTeacher:
     """Only a gate needs the start afterwards. Without one, the teacher takes over its tensors and leaves it empty."""
 
-    def __init__(self, start: Model, sets: list[TrainingSet], recipe: Recipe, context: RunContext) -> None:
-        self.sets, self.recipe = sets, recipe
+    def __init__(
+        self,
+        start: Model,
+        sets: list[TrainingSet],
+        recipe: Recipe,
+        context: RunContext,
+        halfway: Snapshot | None = None,
+    ) -> None:
+        self.sets, self.recipe, self.halfway = sets, recipe, halfway
         self.slots = [(group, turn) for group, own in enumerate(sets) for turn in range(own.per_epoch)]
         self.first_numbers = list(accumulate((len(own.paths) for own in sets), initial=0))
         self.examples_per_epoch = len(self.slots)
         self.teacher = start.detector(context.device)
         self.student = self.teacher.trainable_copy(recipe.frozen, context.recompute)
+        self.source, self.micro_batches = self.teacher, context.micro_batches
+        self.anchoring = recipe.gating.anchoring if recipe.gating else 0.0
+        self.anchor_images: list[Tensor] = []
         if recipe.gating:
             self.teacher = self.teacher.trainable_copy(recipe.frozen).requires_grad_(False)
         else:
@@ -84,7 +97,11 @@ class MeanTeacher:
         return dict.fromkeys(trained, min(1.0, (self.recipe.full_rate_weights or count) / count))
 
     def batch(self, epoch: int, index: int) -> list[Example]:
+        if self.halfway and epoch and (epoch, index) == (self.recipe.schedule.epochs // 2, 0):
+            self.halfway.take(self.teacher.weights())
         batch = self.sampler.batch(epoch, index)
+        if self.anchoring and batch:
+            self.anchor_images = anchor_images([example.image for example in batch])
         for place, example in enumerate(batch):  # in place, so that each plain image is freed in turn
             batch[place] = replace(example, image=DISTURBANCES[self.recipe.disturbance](example.image))
         return batch
@@ -102,6 +119,10 @@ class MeanTeacher:
             self.last_nodes = max(student_view.features.detach().split(counts), key=len)[:SHOWN_NODES]
             losses |= self.graph.losses(student_view, Instances.join(nodes), counts, self.classifiers)
         return losses
+
+    def penalties(self) -> Iterator[dict[str, Tensor]]:
+        for loss in anchor_losses(self.student, self.source, self.anchor_images, self.micro_batches):
+            yield {"anchor": self.anchoring * loss}
 
     def after_step(self, steps: int) -> None:
         self.average.update(self.recipe.averaging.per_run ** (1 / steps))
@@ -134,8 +155,13 @@ class MeanTeacher:
         return Example(image, self.recipe.labelling.target(found))
 
 
-def self_train(start: Model, sets: list[TrainingSet], recipe: Recipe, context: RunContext) -> tuple[Model, History]:
-    objective, checkpoint = MeanTeacher(start, sets, recipe, context), context.checkpoint
+def self_train(
+    start: Model, sets: list[TrainingSet], recipe: Recipe, context: RunContext, halfway: Snapshot | None = None
+) -> tuple[Model, History]:
+    objective, checkpoint = MeanTeacher(start, sets, recipe, context, halfway), context.checkpoint
+    if halfway:
+        halfway.changes = {key: change.clone() for key, change in (checkpoint.read("halfway") or {}).items()}
+        checkpoint.track("halfway", lambda: halfway.changes)
     moving = objective.average.teacher_tensors
     checkpoint.keep_tensors("teacher", moving, lambda: objective.offload.values(moving))
     if finished := checkpoint.read("history"):
@@ -150,7 +176,7 @@ def self_train(start: Model, sets: list[TrainingSet], recipe: Recipe, context: R
             "labels", lambda: {"opinions": labeller.state(), "top_scores": labeller.top_scores, "deck": sampler.state()}
         )
         with objective.offload.parked():
-            history = fit(objective, recipe.schedule, context, objective.rate_factors())
+            history = fit(objective, recipe.schedule, context, objective.rate_factors(), objective.penalties)
         if objective.graph and objective.last_nodes is not None:
             history.relations = objective.graph.matrices(objective.last_nodes)
         checkpoint.drop("labels")

@@ -20,6 +20,7 @@ class Gating:
     teacher_norm_depths: tuple[int | None, ...]  # first teachers to try: this many norms re-estimated, or all
     pull_back: float  # share of the way from the last teacher back to the source
     rehearsal: float = 0.5  # remembered frames that are trained on, for each new one
+    anchoring: float = 5.0  # weight of the loss that keeps the source's features on generated pictures
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ DEFAULT = Recipe(
         votes=6,
     ),
     averaging=Averaging(per_run=0.1),
-    mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
+    mosaic=Mosaic(zoom=(0.4, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
     gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.3),

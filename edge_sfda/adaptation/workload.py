@@ -12,6 +12,7 @@ from edge_sfda.data.frames.collection import frame_sizes, has_video
 from edge_sfda.gate import evidence
 from edge_sfda.memory.probe import META
 from edge_sfda.memory.workload import FLOAT, Layout, Workload, float_bytes
+from edge_sfda.methods import anchoring
 from edge_sfda.methods.norm_statistics import NORM_PIXELS
 from edge_sfda.methods.relation_graph import RelationGraph
 from edge_sfda.models.interface import InstanceDetector
@@ -59,7 +60,8 @@ class AdaptingWorkload(Workload[Recipe]):
         trained = self._trained_bytes(recipe.frozen)
         learnt = trained + self.graph_bytes
         held = self.runtime_bytes + self._source(recipe) + self._frames(recipe)
-        training_state = self._with_optimizer(learnt, recipe.schedule.optimizer) + (trained if recipe.gating else 0)
+        teachers = trained + trained // 2 if recipe.gating else 0  # the latest, and the halfway one in half precision
+        training_state = self._with_optimizer(learnt, recipe.schedule.optimizer) + teachers
         learning = learnt + self._learning(recipe, layout, trained) - (trained if layout.park_teacher else 0)
         views = (*recipe.labelling.views, *(evidence.VIEWS if recipe.gating else ()))
         looking = max(self._looking(recipe, view.zoom, layout.pixels_per_pass) for view in views)
@@ -78,7 +80,8 @@ class AdaptingWorkload(Workload[Recipe]):
         batch, labelling = recipe.schedule.batch_size, recipe.labelling
         labelled = self.stored_bytes + labelling.nodes * self.feature_width * FLOAT
         opinions = min(self.frames_by_pixels.total(), recipe.most_frames) * (labelling.votes - 1) * OPINION_BYTES
-        return batch * (recipe.batches_ahead * labelled + self.pixels * 3 * FLOAT) + opinions
+        images = batch + (anchoring.IMAGES if recipe.gating else 0)
+        return batch * recipe.batches_ahead * labelled + images * self.pixels * 3 * FLOAT + opinions
 
     def _learning(self, recipe: Recipe, layout: Layout, trained: int) -> int:
         batch = recipe.schedule.batch_size

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from statistics import median
@@ -85,8 +85,12 @@ def fit(
     schedule: Schedule,
     context: RunContext,
     rate_factors: Mapping[nn.Parameter, float] | None = None,
+    penalties: Callable[[], Iterable[dict[str, Tensor]]] = tuple,
 ) -> History:
-    """It can be stopped before any pass. The checkpoint then holds the state from the start of that step."""
+    """It can be stopped before any pass. The checkpoint then holds the state from the start of that step.
+
+    `penalties` are further losses of each step, which need passes of their own.
+    """
     parameters, checkpoint = objective.parameters(), context.checkpoint
     optimizer = make_optimizer(parameters, schedule, rate_factors or {})
     scaler = torch.GradScaler("cuda", INITIAL_LOSS_SCALE, enabled=parameters[0].is_cuda)
@@ -126,6 +130,9 @@ def fit(
             for part in context.micro_batches(batch, lambda example: example.image):
                 with nullcontext() if part[-1] is batch[-1] else unshared():  # gradients cross once a step
                     totals.update(_add_gradients(losses(part), len(part) / len(batch), scaler, context.world))
+                _require_finite(totals, step)
+            for penalty in penalties():
+                totals.update(_add_gradients(penalty, 1.0, scaler, context.world))
                 _require_finite(totals, step)
             for group in optimizer.param_groups:
                 group["lr"] = group["factor"] * schedule.rate_at(step, steps)

@@ -84,6 +84,10 @@ class Detector(nn.Module, ABC):
         """Those that may run again in the backward pass, to save memory."""
         return []
 
+    def feature_maps(self, images: Sequence[Tensor]) -> list[Tensor]:
+        """What the heads read, as (N, C, h, w) for each level. With them, a family gets anchoring."""
+        return []
+
     def prepare(self, live_norms: bool) -> None:
         """Rearrange this copy for speed. Its state dict must keep its keys, and no tensor may change in place."""
 

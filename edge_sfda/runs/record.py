@@ -15,6 +15,7 @@ from edge_sfda.runs.workspace import RECORD_FILE
 FORMAT_VERSION = 1
 
 Verdict = Literal["adapted", "kept-source", "ungated"]
+GatingKey = Literal["teacher_norm_depths", "pull_back", "rehearsal", "anchoring"]
 ConditionVerdict = Literal["better", "no-worse", "worse", "not-judged"]
 
 
@@ -55,7 +56,7 @@ class Settings(BaseModel):
     averaging: dict[Literal["per_epoch", "per_run"], float] | None = None
     disturbance: str | None = None
     graph: dict[Literal["distillation", "contrast", "narrowing"], int | float] | None = None
-    gating: dict[Literal["teacher_norm_depths", "pull_back", "rehearsal"], float | tuple[int | None, ...]] | None = None
+    gating: dict[GatingKey, float | tuple[int | None, ...]] | None = None
     batches_ahead: int | None = None
     most_frames: int | None = None
     full_rate_weights: int | None = None

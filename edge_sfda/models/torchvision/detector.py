@@ -34,6 +34,9 @@ class TorchvisionDetector(InstanceDetector, ExportableDetector):
     def blocks(self) -> list[nn.Module]:
         return self.stages.blocks()
 
+    def feature_maps(self, images: Sequence[Tensor]) -> list[Tensor]:
+        return self.stages.feature_maps(self.stages.batch(images)[0])
+
     def weights(self) -> Weights:
         own = self.stages.state_dict()
         return {key: own[key] for key in self._stock_keys}

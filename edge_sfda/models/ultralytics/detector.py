@@ -86,6 +86,17 @@ class YoloDetector(InstanceDetector, DenseDetector):
     def blocks(self) -> list[nn.Module]:
         return list(self.network.model[:-1])
 
+    def feature_maps(self, images: Sequence[Tensor]) -> list[Tensor]:
+        batch, _ = centred(torch.stack(list(images)), in_whole_strides(size_of(images[0]), self.strides[-1]))
+        latest, saved = batch.contiguous(memory_format=torch.channels_last), dict[int, Tensor]()
+        with mixed_precision(self.device, compute_type(self.device, compact=False)):
+            for layer in self.network.model[:-1]:
+                known = saved | {-1: latest}
+                latest = layer(known[layer.f] if isinstance(layer.f, int) else [known[each] for each in layer.f])
+                if layer.i in self.network.save:
+                    saved[layer.i] = latest
+        return [saved[number] for number in self.head.f]
+
     @property
     def classifier(self) -> nn.Module:
         return _LevelClassifier(self._class_layers)
