@@ -162,6 +162,18 @@ def test_its_loss_is_a_mean_over_images_that_reaches_the_first_layer(case):
     assert total(first) != total(second)
 
 
+@over("yolov8", "yolov10", "retinanet", "ssdlite")
+def test_its_feature_maps_depend_on_all_that_the_default_recipe_trains(case):
+    student, (images, targets) = case.model.detector(CPU).trainable_copy(DEFAULT.frozen), case.batch()
+    if not (maps := student.feature_maps(images)):
+        pytest.skip("it has no anchoring")
+    trained = [each for each in student.parameters() if each.requires_grad]
+    by_maps = torch.autograd.grad(sum(level.square().sum() for level in maps), trained, allow_unused=True)
+    by_loss = torch.autograd.grad(total(student.loss(images, targets)), trained, allow_unused=True)
+    assert [each is None for each in by_maps] == [each is None for each in by_loss]
+    assert all(level.dim() == 4 and len(level) == len(images) for level in maps)
+
+
 @every_design
 def test_an_empty_image_is_background_except_where_it_is_ignored(case):
     student, ([image, _], [target, _]) = case.model.detector(CPU).trainable_copy(()), case.batch()

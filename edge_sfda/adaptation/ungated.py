@@ -12,7 +12,7 @@ from edge_sfda.engine.deadline import OutOfTimeError
 from edge_sfda.engine.loop import DIVERGED_ADVICE
 from edge_sfda.engine.results import COUNTED_FRAMES, Outcome, predictions, with_after
 from edge_sfda.errors import DivergedError, InputError
-from edge_sfda.gate.evidence import still_found
+from edge_sfda.gate.matching import still_found
 from edge_sfda.models.model import Model
 
 # No gate judges these recipes, but a model that has lost nearly everything is no result.

@@ -13,6 +13,7 @@ from edge_sfda.engine.deadline import OutOfTimeError
 from edge_sfda.errors import InputError
 from edge_sfda.gate import evidence
 from edge_sfda.gate.holdout import FEWEST_HELD_OUT
+from edge_sfda.gate.matching import Predictions
 from edge_sfda.methods.confidence import measured_scale, rescaled, top_score
 from edge_sfda.methods.views import look, stored_images
 from edge_sfda.models.interface import Detector
@@ -46,7 +47,7 @@ class Evaluator:
     def __init__(self, source: Model, frames: Frames, held_out: list[Path], context: RunContext) -> None:
         self.frames, self.held_out, self.context = frames, held_out, context
         self.source, self.entries = Entry("the source model", source), list[Entry]()
-        self.baseline: evidence.Predictions = []
+        self.baseline: Predictions = []
         self._judged: dict[bytes, tuple[Path, Size]] = {}
 
     @property
@@ -81,7 +82,7 @@ class Evaluator:
             classes = entry.model.spec.classes
             entry.judgement = evidence.judge(self.predictions_of(entry), self.baseline, classes, entry.self_trained)
 
-    def predictions_of(self, entry: Entry) -> evidence.Predictions:
+    def predictions_of(self, entry: Entry) -> Predictions:
         return [tuple(rescaled(found, entry.scale) for found in entry.predictions[frame]) for frame in self._judged]
 
     def entry(self, name: str) -> Entry | None:

@@ -5,25 +5,21 @@ Agreement alone would crown a model that finds three easy boxes, and a count of 
 hallucinates. So evidence is agreeing score over the square root of all score, and hard checks come first.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, box_iou
+from torchvision.ops import batched_nms
 
-from edge_sfda.gate.stationary import Predictions, counted_once
+from edge_sfda.gate.collapse import collapse
+from edge_sfda.gate.matching import CONFIDENT, FEWEST_OBJECTS, Predictions, confident_counts, confirmed, support
+from edge_sfda.gate.stationary import counted_once
 from edge_sfda.methods.views import PLAIN, View
 from edge_sfda.methods.voting import SAME_OBJECT_IOU
 from edge_sfda.structures import Detections
 
 VIEWS = (PLAIN, View(mirrored=True), View(1.3, mirrored=True))
 
-CONFIDENT = 0.5  # score
-STILL_FOUND = 0.3  # score
-FLOOD_PER_FRAME = 40
-FEWEST_OBJECTS = 8  # below this, counts say nothing
-KEPT_OVERALL, KEPT_PER_CLASS, KEPT_BUSY_FRAMES = 0.7, 0.35, 0.5
 LEAST_STABILITY = 0.4
 # These hold for this many frames or more, and tighten with fewer.
 AMPLE_FRAMES, LEAST_GAIN, STABILITY_LOSS, ZOOM_STABILITY_LOSS = 60, 0.04, 0.08, 0.1
@@ -62,7 +58,7 @@ def judge(
     gain = float(_evidence(new.sum(0)) / _evidence(old.sum(0))) - 1
     stability, old_stability = _stability(new), _stability(old)
     caution = _caution(source)
-    objections = _collapse(candidate, source, classes, "the source")
+    objections = collapse(candidate, source, classes, "the source")
     if _confirmed_count(candidate) < FEWEST_OBJECTS:
         objections.append("it finds too few objects to be judged")
     zoomed, old_zoomed = _stability(new_by_view[:, -1]), _stability(old_by_view[:, -1])
@@ -84,7 +80,7 @@ def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...],
     model, rival = counted_once(model, rival)
     if _confirmed_count(rival) < FEWEST_OBJECTS:
         return []
-    found = _collapse(model, rival, classes, name)
+    found = collapse(model, rival, classes, name)
     own, other = _agreement(model).mean(1), _agreement(rival).mean(1)
     gain = float(_evidence(own.sum(0)) / _evidence(other.sum(0))) - 1
     if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:
@@ -107,18 +103,13 @@ def distinct(found: Detections) -> Detections:
 
 
 def boxes_per_frame(predictions: Predictions) -> float:
-    return float(_confident_counts(predictions).mean())
+    return float(confident_counts(predictions).mean())
 
 
 def boxes_by_class(predictions: Predictions, classes: int) -> Tensor:
     """Confident ones, per frame."""
     labels = [views[0].above(CONFIDENT).labels for views in predictions]
     return torch.cat(labels).bincount(minlength=classes) / len(labels) if labels else torch.zeros(classes)
-
-
-def still_found(earlier: Detections, now: Detections) -> Tensor:
-    """For each earlier detection, whether one of its class and place remains."""
-    return _support(earlier, now, _overlaps) > STILL_FOUND
 
 
 def _less_steady(view: str, own: float, source: float) -> str:
@@ -130,39 +121,7 @@ def _caution(predictions: Predictions) -> float:
 
 
 def _confirmed_count(predictions: Predictions) -> int:
-    return sum(len(_confirmed(views)) for views in predictions)
-
-
-def _collapse(candidate: Predictions, source: Predictions, classes: tuple[str, ...], rival: str) -> list[str]:
-    """The ways in which a ruined model can look steady."""
-    objections = []
-    new, old = _confident_counts(candidate), _confident_counts(source)
-    if new.mean() > max(FLOOD_PER_FRAME, 2 * float(old.mean())):
-        objections.append(f"it floods frames with boxes ({new.mean():.0f} each)")
-    if (old > 0).sum() >= FEWEST_OBJECTS and (new > 0).sum() < KEPT_BUSY_FRAMES * (old > 0).sum():
-        objections.append(f"it finds something in {int((new > 0).sum())} frames, and {rival} in {int((old > 0).sum())}")
-
-    certain = [_confirmed(views) for views in source]
-    labels = torch.cat([found.labels for found in certain])
-    kept = torch.cat([still_found(old, new[0]) for old, new in zip(certain, candidate, strict=True)])
-    groups = [("objects", kept, KEPT_OVERALL)] if len(kept) >= 2 * FEWEST_OBJECTS else []
-    groups += [(f"{classes[label]} boxes", kept[labels == label], KEPT_PER_CLASS) for label in labels.unique().tolist()]
-    for name, found_again, least in groups:
-        if len(found_again) >= FEWEST_OBJECTS and found_again.float().mean() < least:
-            objections.append(
-                f"it loses {int((~found_again).sum())} of the {len(found_again)} {name} that {rival} is sure of"
-            )
-    return objections
-
-
-def _confident_counts(predictions: Predictions) -> Tensor:
-    return torch.tensor([float(len(views[0].above(CONFIDENT))) for views in predictions])
-
-
-def _confirmed(views: tuple[Detections, ...]) -> Detections:
-    """The confident detections of the plain view that the other views, on average, are confident of too."""
-    plain = views[0].above(CONFIDENT)
-    return plain[torch.stack([_support(plain, other, _overlaps) for other in views[1:]]).mean(0) > CONFIDENT]
+    return sum(len(confirmed(views)) for views in predictions)
 
 
 def _agreement(predictions: Predictions) -> Tensor:
@@ -171,21 +130,9 @@ def _agreement(predictions: Predictions) -> Tensor:
     for rows, (plain, *others) in zip(sums, predictions, strict=True):
         for row, other in zip(rows, others, strict=True):
             for one, second in ((plain, other), (other, plain)):
-                row[0] += one.scores @ _support(one, second, _closeness)
+                row[0] += one.scores @ support(one, second, _closeness)
                 row[1] += one.scores @ one.scores
     return sums / 2
-
-
-def _support(found: Detections, other: Detections, credit: Callable[[Tensor], Tensor]) -> Tensor:
-    """For each detection, the best score among `other`'s of its class, weighted by their overlap."""
-    if not len(other):
-        return torch.zeros(len(found))
-    overlap = box_iou(found.boxes, other.boxes).nan_to_num()  # clipping leaves some boxes no area
-    return (credit(overlap) * (found.labels[:, None] == other.labels) * other.scores).amax(1)
-
-
-def _overlaps(iou: Tensor) -> Tensor:
-    return iou > 0.5
 
 
 def _closeness(iou: Tensor) -> Tensor:

@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
+from edge_sfda.gate.matching import Predictions
 from edge_sfda.methods.voting import SAME_OBJECT_IOU
 from edge_sfda.structures import Detections
-
-Predictions = list[tuple[Detections, ...]]
-"""For each held-out frame, a model's detections in each view, the plain one first."""
 
 SEEN = 0.3  # score
 SAME_PLACE_IOU = 0.7
