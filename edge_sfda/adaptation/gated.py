@@ -94,7 +94,7 @@ def _judge_first_teachers(selector: ModelSelector, gating: Gating, judging: floa
     if not (depths := depths[: context.deadline.affords(judging / TEACHERS_SHARE, len(depths))]):
         return 0.0
     for each in selector.new:
-        selector.enter_teachers(each, _with_new_norms(selector.source, each.frames, each.training, depths, context))
+        selector.enter_teachers(each, with_new_norms(selector.source, each.frames, each.training, depths, context))
     return (time.monotonic() - started) / len(depths)
 
 
@@ -124,7 +124,7 @@ def _rehearsed_sets(conditions: list[Condition], per_epoch: float) -> list[Train
     ]
 
 
-def _with_new_norms(
+def with_new_norms(
     source: Model, frames: Frames, paths: list[Path], depths: tuple[int | None, ...], context: RunContext
 ) -> dict[str, Model]:
     images = [image for _, image in input_images(source.detector(context.device), frames, spread(paths, NORM_FRAMES))]
