@@ -136,6 +136,19 @@ def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkey
     assert torch.equal(weights("runs/latest/model.pth")[kernel], weights(trained)[kernel])
 
 
+def test_a_run_that_goes_wrong_late_ships_its_halfway_model(cli, trained, demo, monkeypatch):
+    def collapse_late(start, _sets, _recipe, _context, halfway):
+        good = load_model(demo / "runs/latest/model.pth").arranged(torch.device("cpu"), True).tensors()
+        halfway.take({key: value for key, value in good.items() if key.startswith("backbone")})
+        return start.changed({key: 0 * value for key, value in good.items() if value.dim() == 4}), gated.History()
+
+    monkeypatch.setattr(gated, "self_train", collapse_late)
+    monkeypatch.setattr(gated, "_judge_first_teachers", lambda *_: 0.0)
+    answer = cli("adapt", "--model", trained, "--images", demo / "camera", "--reference-days", 0)
+    assert answer["verdict"] == "adapted" and "halfway" in answer["findings"]["chosen"]
+    assert "Refused the self-trained model" in answer["reasons"][2]
+
+
 @pytest.mark.parametrize("camera", [exhaustive("overwrites"), "deletes"])
 def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch):
     shutil.copytree(demo / "camera", "cam")

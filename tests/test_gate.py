@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from edge_sfda.gate.evidence import distinct, judge
 from edge_sfda.gate.holdout import split_in_time
+from edge_sfda.structures import Detections
 from helpers import CLASSES, detections
 
 
@@ -66,6 +67,34 @@ def test_a_thing_that_never_moves_counts_once():
     verdict = judge([(with_parked_car(views[0]),) * 3 for views in SOURCE], SOURCE, CLASSES)
     assert verdict.gain == pytest.approx(((121 * 0.81 + 1) / (120 * 0.81 + 1)) ** 0.5 - 1, rel=1e-3)
     assert "not clearly better" in verdict.objections[0] and verdict.boxes_per_frame == 3
+
+
+def in_first_frames(count, *rows):
+    """Those rows in a few frames, and people in all."""
+    return steady(row(0), *rows, frames=count) + steady(row(0))[count:]
+
+
+def objections_with_more_people(candidate, source):
+    def with_more(found, frame):
+        more = passing(detections(*MORE), frame)
+        return Detections(*(torch.cat(pair) for pair in zip(vars(found).values(), vars(more).values(), strict=True)))
+
+    candidate = [tuple(with_more(found, frame) for found in views) for frame, views in enumerate(candidate)]
+    return "; ".join(judge(candidate, source, CLASSES).objections)
+
+
+def test_a_rare_class_may_not_vanish_or_be_taken_over():
+    source = in_first_frames(5, row(1, label=2))
+    assert not objections_with_more_people(source, source)
+    assert "loses 5 of the 5 car boxes" in objections_with_more_people(in_first_frames(0), source)
+    assert "gives 5 of them to another class" in objections_with_more_people(in_first_frames(5, row(1)), source)
+
+
+def test_objects_that_the_source_gives_two_classes_may_settle_on_one_unless_the_other_vanishes():
+    wavering, car = in_first_frames(20, row(1, label=2), row(1, 0.4)), steady(row(0), row(9, label=2))[-1:]
+    settled = in_first_frames(20, row(1))
+    assert not objections_with_more_people(settled[:-1] + car, wavering[:-1] + car)
+    assert "loses 20 of the 20 car boxes" in objections_with_more_people(settled, wavering)
 
 
 def test_fewer_frames_or_self_training_need_a_larger_gain():
