@@ -107,6 +107,7 @@ def test_a_model_that_is_better_today_but_worse_in_a_remembered_condition_is_ref
     record = adapt(demo / "factory/latest/model.pth", demo / "camera").record
     assert {each["name"]: each["verdict"] for each in record.conditions} == {"hazy": "better", "bright": "worse"}
     assert record.verdict == "kept-source" and "(bright)" in record.reasons[1]
+    assert 'did harm in "bright", so give it more frames' in record.reasons[0]
 
 
 @pytest.mark.exhaustive

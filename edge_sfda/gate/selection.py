@@ -63,8 +63,8 @@ class ModelSelector:
         for each in candidates:  # teachers are only in the findings
             if each.judgement.objections:
                 reasons.append(f"Refused {each.name}: {'; '.join(each.judgement.objections)}.")
-        if candidates and not winner and max(len(each.held_out) for each in self.new) < evidence.AMPLE_FRAMES:
-            reasons[0] += " The gate is stricter with few frames, so 300 or more of a condition may help."
+        if candidates and not winner:
+            reasons[0] += f" {self._advice(candidates[0])}"
         teachers = {
             entry.name + self._where(condition): entry.judgement
             for condition, evaluator in self.evaluators.items()
@@ -85,6 +85,17 @@ class ModelSelector:
         verdict: Verdict = "adapted" if winner else "kept-source"
         model = winner.model if winner else self.source
         return Outcome(model, verdict, reasons + remarks, history, findings, comparison, records)
+
+    def _advice(self, refused: Candidate) -> str:
+        if "better" in refused.verdicts.values() and "worse" in refused.verdicts.values():
+            worse = next(self.names[each] for each, verdict in refused.verdicts.items() if verdict == "worse")
+            return f'Training helped in one condition and did harm in "{worse}", so give it more frames of that.'
+        if max(len(each.held_out) for each in self.new) < evidence.AMPLE_FRAMES:
+            return "The gate is stricter with few frames, so 300 or more of a condition may help."
+        return (
+            "If the report's boxes look right, there is nothing to repair. "
+            "If not, adapt on busier frames, or label some for `edge-sfda train`."
+        )
 
     def _praise(self, winner: Candidate) -> list[str]:
         won, baseline = winner.judgement, self.evaluators[winner.best_in].baseline
