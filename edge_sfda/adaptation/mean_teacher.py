@@ -120,9 +120,10 @@ class MeanTeacher:
             losses |= self.graph.losses(student_view, Instances.join(nodes), counts, self.classifiers)
         return losses
 
-    def penalties(self) -> Iterator[dict[str, Tensor]]:
+    def penalties(self, step_loss: float) -> Iterator[dict[str, Tensor]]:
+        """In proportion to the other losses, whose scale differs severalfold between families."""
         for loss in anchor_losses(self.student, self.source, self.anchor_images, self.micro_batches):
-            yield {"anchor": self.anchoring * loss}
+            yield {"anchor": self.anchoring * step_loss * loss}
 
     def after_step(self, steps: int) -> None:
         self.average.update(self.recipe.averaging.per_run ** (1 / steps))

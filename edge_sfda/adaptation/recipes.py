@@ -20,7 +20,7 @@ class Gating:
     teacher_norm_depths: tuple[int | None, ...]  # first teachers to try: this many norms re-estimated, or all
     pull_back: float  # share of the way from the last teacher back to the source
     rehearsal: float = 0.5  # remembered frames that are trained on, for each new one
-    anchoring: float = 10.0  # weight of the loss that keeps the source's features on generated pictures
+    anchoring: float = 1.0  # weight of keeping the source's features on generated pictures, for each unit of other loss
 
 
 @dataclass(frozen=True)

@@ -85,11 +85,11 @@ def fit(
     schedule: Schedule,
     context: RunContext,
     rate_factors: Mapping[nn.Parameter, float] | None = None,
-    penalties: Callable[[], Iterable[dict[str, Tensor]]] = tuple,
+    penalties: Callable[[float], Iterable[dict[str, Tensor]]] = lambda loss: (),
 ) -> History:
     """It can be stopped before any pass. The checkpoint then holds the state from the start of that step.
 
-    `penalties` are further losses of each step, which need passes of their own.
+    `penalties` is given each step's loss, and adds losses that need passes of their own.
     """
     parameters, checkpoint = objective.parameters(), context.checkpoint
     optimizer = make_optimizer(parameters, schedule, rate_factors or {})
@@ -131,7 +131,7 @@ def fit(
                 with nullcontext() if part[-1] is batch[-1] else unshared():  # gradients cross once a step
                     totals.update(_add_gradients(losses(part), len(part) / len(batch), scaler, context.world))
                 _require_finite(totals, step)
-            for penalty in penalties():
+            for penalty in penalties(sum(totals.values())):
                 totals.update(_add_gradients(penalty, 1.0, scaler, context.world))
                 _require_finite(totals, step)
             for group in optimizer.param_groups:
