@@ -82,8 +82,9 @@ class MeanTeacher:
         always_needed = set(nn.ModuleList(self.classifiers).parameters())  # by the graph
         idle = [tensor for tensor in self.average.teacher_tensors if tensor not in always_needed]
         self.offload = DiskOffload(idle, context.teacher_file, context.count_written)
+        mosaic = recipe.mosaic and recipe.mosaic.shrinking_to(self.student.least_zoom)
         self.sampler = BatchSampler(
-            len(self.slots), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, recipe.mosaic
+            len(self.slots), recipe.schedule.batch_size, recipe.batches_ahead, self._labelled, mosaic
         )
 
     def parameters(self) -> list[nn.Parameter]:

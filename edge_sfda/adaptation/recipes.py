@@ -79,7 +79,7 @@ DEFAULT = Recipe(
         votes=6,
     ),
     averaging=Averaging(per_run=0.1),
-    mosaic=Mosaic(zoom=(0.4, 1.3), around_objects=0.5),
+    mosaic=Mosaic(zoom=(0.65, 1.3), around_objects=0.5),
     disturbance="masked",
     graph=GraphSettings(distillation=0.05, contrast=0.01, narrowing=8),
     gating=Gating(teacher_norm_depths=(4, 9, None), pull_back=0.3),

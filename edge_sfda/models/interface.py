@@ -54,6 +54,7 @@ class Detector(nn.Module, ABC):
     spec: ModelSpec
     antialias = False  # whether its library does that when it shrinks a frame
     usual_scale: ScoreScale | None = None  # None has it measured on the camera's frames
+    least_zoom = 1.0  # adaptation's mosaics shrink at least this far, which pays where its grid is fine enough
     stock_regions = 0  # that the library's model looks at, if a limit on those applies
 
     @abstractmethod

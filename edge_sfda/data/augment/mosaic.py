@@ -30,6 +30,9 @@ class Mosaic:
     zoom: tuple[float, float]
     around_objects: float  # share of the crops
 
+    def shrinking_to(self, zoom: float) -> "Mosaic":
+        return replace(self, zoom=(min(zoom, self.zoom[0]), self.zoom[1]))
+
     def draw(self, examples: list[Example], count: int) -> Iterator[Example]:
         counts = torch.cat([example.target.labels for example in examples]).bincount(minlength=1)
         rarity = (counts.max() / counts.clamp(min=1)).sqrt().clamp(max=LARGEST_RARITY)

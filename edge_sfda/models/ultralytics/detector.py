@@ -50,6 +50,8 @@ class Scene:
 class YoloDetector(InstanceDetector, DenseDetector):
     """Its instances are the top-scoring cells. As in the library, the NMS-free head predicts only when it is alone."""
 
+    least_zoom = 0.4
+
     def __init__(self, spec: ModelSpec, network: nn.Module, trained_with: dict[str, Any]) -> None:
         super().__init__()
         self.spec, self.trained_with = spec, trained_with
