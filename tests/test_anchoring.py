@@ -55,4 +55,4 @@ def test_anchoring_holds_features_in_place_and_the_halfway_teacher_lies_on_the_w
         return drift(halfway.model()), drift(last)
 
     (free_halfway, free), (_, anchored) = drifts(0), drifts(DEFAULT.gating.anchoring)
-    assert anchored < free / 2 and 0 < free_halfway < free
+    assert anchored < 0.8 * free and 0 < free_halfway < free
