@@ -124,7 +124,12 @@ def test_a_model_that_finds_nothing_is_kept(cli, model, demo, tmp_path):
     assert "finds nothing" in answer["reasons"][0]
 
 
-def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkeypatch):
+@pytest.fixture
+def no_first_teachers(monkeypatch):
+    monkeypatch.setattr(gated, "_judge_first_teachers", lambda *_: 0.0)
+
+
+def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkeypatch, no_first_teachers):
     def ruin(start, *_):
         noisy = {key: value + 0.3 * torch.randn_like(value) for key, value in start.weights.items() if value.dim() == 4}
         return start.changed(noisy), gated.History()
@@ -136,21 +141,20 @@ def test_training_that_ruins_the_model_is_not_shipped(cli, trained, demo, monkey
     assert torch.equal(weights("runs/latest/model.pth")[kernel], weights(trained)[kernel])
 
 
-def test_a_run_that_goes_wrong_late_ships_its_halfway_model(cli, trained, demo, monkeypatch):
+def test_a_run_that_goes_wrong_late_ships_its_halfway_model(cli, trained, demo, monkeypatch, no_first_teachers):
     def collapse_late(start, _sets, _recipe, _context, halfway):
         good = load_model(demo / "runs/latest/model.pth").arranged(torch.device("cpu"), True).tensors()
         halfway.take({key: value for key, value in good.items() if key.startswith("backbone")})
         return start.changed({key: 0 * value for key, value in good.items() if value.dim() == 4}), gated.History()
 
     monkeypatch.setattr(gated, "self_train", collapse_late)
-    monkeypatch.setattr(gated, "_judge_first_teachers", lambda *_: 0.0)
     answer = cli("adapt", "--model", trained, "--images", demo / "camera", "--reference-days", 0)
     assert answer["verdict"] == "adapted" and "halfway" in answer["findings"]["chosen"]
     assert "Refused the self-trained model" in answer["reasons"][2]
 
 
 @pytest.mark.parametrize("camera", [exhaustive("overwrites"), "deletes"])
-def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch):
+def test_held_out_frames_may_change_during_training(camera, cli, trained, demo, monkeypatch, no_first_teachers):
     shutil.copytree(demo / "camera", "cam")
 
     def meanwhile(start, sets, *_):
