@@ -70,7 +70,7 @@ def test_a_later_week_rehearses_and_is_judged_on_an_earlier_one(foggy, week):
     answer = week()
     assert conditions(answer) == {"bright": False, "hazy": True} and len(remembered()) == 2
     new, old = week.sets
-    assert new.labels is None and old.per_epoch == new.per_epoch // 2 and set(old.labels) == set(old.paths)
+    assert new.labels is None and old.per_epoch == new.per_epoch and set(old.labels) == set(old.paths)
     assert {path.parent for path in old.paths} == {foggy}
     boxes = answer["conditions"][0]["boxes_per_frame"]
     assert boxes.keys() == {"person", "car"} and boxes["car"]["before"] == boxes["car"]["after"] > 0.3
@@ -228,7 +228,6 @@ def test_the_set_is_bounded_whatever_the_frames(tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a week of nights costs over 3 mAP50 in fog")
 def test_ten_weeks_forget_nothing_and_compound_nothing(trained, tmp_path, monkeypatch):
     for step in ("require_ready", "keep_shipped_model"):  # exports are left out
         monkeypatch.setattr(f"edge_sfda_export.promotion.promote.{step}", lambda *_: None)

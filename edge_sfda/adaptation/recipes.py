@@ -19,7 +19,7 @@ Disturbance = Literal["strong", "masked", "light"]
 class Gating:
     teacher_norm_depths: tuple[int | None, ...]  # first teachers to try: this many norms re-estimated, or all
     pull_back: float  # share of the way from the last teacher back to the source
-    rehearsal: float = 0.5  # remembered frames that are trained on, for each new one
+    rehearsal: float = 1.0  # remembered frames that are trained on, for each new one
     anchoring: float = 1.0  # weight of keeping the source's features on generated pictures, for each unit of other loss
 
 
