@@ -186,6 +186,7 @@ def test_gpu_memory_that_nothing_reports_counts_against_the_budget():
     allowed.check()
 
 
+@pytest.mark.exhaustive
 def test_4k_frames_stay_inside_the_plan_of_adapt_and_the_estimate_of_export(model, tmp_path):
     (tmp_path / "cam").mkdir()
     for number in range(36):

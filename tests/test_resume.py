@@ -28,6 +28,7 @@ def until_done(**settings):
             stops += 1
 
 
+@pytest.mark.exhaustive
 def test_a_gated_run_ends_the_same_wherever_it_is_stopped(starve, trained, demo, tmp_path):
     shutil.copytree(demo / "camera", tmp_path / "cam", ignore=shutil.ignore_patterns("*[13579].png"))
     recipe = replace(DEFAULT, batches_ahead=2, gating=replace(DEFAULT.gating, teacher_norm_depths=(4,)))

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from edge_sfda.models.registry import load_model
-from helpers import exhaustive
 
 
 def two_processes(*arguments):
@@ -26,7 +25,8 @@ def two_processes(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("method", [exhaustive("supervised"), "sigma"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["supervised", "sigma"])
 def test_two_processes_train_the_weights_of_one(method, cli, starve, trained, demo, frames):
     # Of six frames, the first batch is shared unevenly, and the second leaves one process without any.
     command = ["train", "--images", frames, "--labels", frames.with_suffix(".json"), "--model", trained]
