@@ -113,7 +113,7 @@ def test_a_model_that_is_better_today_but_worse_in_a_remembered_condition_is_ref
 @pytest.mark.exhaustive
 def test_a_rare_condition_is_repeated(week):
     assert conditions(week(["day"] * 90 + ["fog"] * 24)) == {"bright": False, "hazy": False}
-    assert [(len(own.paths), own.per_epoch) for own in week.sets] == [(60, 60), (12, 30)]
+    assert [(len(own.paths), own.per_epoch) for own in week.sets] == [(60, 60), (12, 48)]
 
 
 def test_the_same_weather_replaces_its_memory_and_never_learns_from_it(week):

@@ -35,8 +35,7 @@ TEACHERS_SHARE = 0.3  # of a time budget, for trying other first teachers
 # In units of the time that judging a model has taken. A trained one proposes more regions, so it is slower.
 LAST_ROUND, LEAST_TRAINING, REMEMBERING = 1.5, 1.0, 1.5
 REMEMBERING_SHARE = 0.15  # of the time that is left, at most
-# A rare condition is repeated until it has this share of the largest one's frames.
-RARE_SHARE, MOST_REPEATS = 0.5, 3
+MOST_REPEATS = 4  # of a frame in one epoch, while a rare condition is made as large as the largest
 MORE_TIME = "A longer --time-budget would help."
 MOVED = "The camera's view has changed, so the conditions that were remembered from the old one did not count."
 
@@ -109,7 +108,7 @@ def _new_sets(selector: ModelSelector, conditions: list[Condition], context: Run
         context.checkpoint.keep_tensors(f"first_teacher {selector.new.index(condition)}", list(norms.values()))
         unchanged = all(map(torch.equal, norms.values(), norm_statistics(source.tensors()).values()))
         own = len(condition.training)
-        per_epoch = max(own, min(MOST_REPEATS * own, int(RARE_SHARE * largest)))
+        per_epoch = min(MOST_REPEATS * own, largest)
         sets.append(
             TrainingSet(condition.frames, condition.training, per_epoch, None if unchanged else source.changed(norms))
         )
