@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_sfda.gate.evidence import distinct, judge
+from edge_sfda.gate.evidence import distinct, judge, shortfalls
 from edge_sfda.gate.holdout import split_in_time
 from edge_sfda.structures import Detections
 from helpers import CLASSES, detections
@@ -95,6 +95,14 @@ def test_objects_that_the_source_gives_two_classes_may_settle_on_one_unless_the_
     settled = in_first_frames(20, row(1))
     assert not objections_with_more_people(settled[:-1] + car, wavering[:-1] + car)
     assert "loses 20 of the 20 car boxes" in objections_with_more_people(settled, wavering)
+
+
+def test_where_renaming_is_allowed_losing_objects_still_is_not():
+    car = steady(row(0), row(9, label=2))[-1:]
+    rival, renamed, lost = (in_first_frames(9, *rows)[:-1] + car for rows in ([row(1, label=2)], [row(1)], [row(2)]))
+    assert "another class" in shortfalls(renamed, rival, CLASSES)[0]
+    assert not shortfalls(renamed, rival, CLASSES, may_rename=True)
+    assert "loses 9 of the 10 car boxes" in shortfalls(lost, rival, CLASSES, may_rename=True)[0]
 
 
 def test_fewer_frames_or_self_training_need_a_larger_gain():

@@ -32,7 +32,10 @@ class Fates:
     renamed: Tensor  # lost, but found under another class
 
 
-def collapse(candidate: Predictions, rival: Predictions, classes: tuple[str, ...], name: str) -> list[str]:
+def collapse(
+    candidate: Predictions, rival: Predictions, classes: tuple[str, ...], name: str, may_rename: bool = False
+) -> list[str]:
+    """With `may_rename`, the candidate disputes an object merely by giving it another class."""
     objections = []
     new, old = confident_counts(candidate), confident_counts(rival)
     if new.mean() > max(FLOOD_PER_FRAME, 2 * float(old.mean())):
@@ -42,14 +45,15 @@ def collapse(candidate: Predictions, rival: Predictions, classes: tuple[str, ...
 
     frames = [_fates(theirs, own[0]) for theirs, own in zip(rival, candidate, strict=True)]
     fates = Fates(*map(torch.cat, zip(*frames, strict=True)))
+    undisputed = fates.undisputed & ~fates.renamed if may_rename else fates.undisputed
     # A rival that wavers between two classes may be wrong in either, so settling on one loses nothing.
-    kept = fates.kept | (fates.renamed & ~fates.undisputed)
+    kept = fates.kept | (fates.renamed & ~undisputed)
     if len(kept) >= 2 * FEWEST_OBJECTS and kept.float().mean() < KEPT_OVERALL:
         objections.append(f"it loses {int((~kept).sum())} of the {len(kept)} objects that {name} is sure of")
 
     remaining = torch.cat([views[0].above(STILL_FOUND).labels for views in candidate])
     for label in fates.labels.unique().tolist():
-        own = (fates.labels == label) & (fates.undisputed | (label not in remaining))
+        own = (fates.labels == label) & (undisputed | (label not in remaining))
         count, lost = int(own.sum()), int((own & ~fates.kept).sum())
         if count >= FEWEST_OF_A_CLASS and count - lost < KEPT_PER_CLASS * count:
             renamed = int((own & fates.renamed).sum())

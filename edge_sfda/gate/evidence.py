@@ -75,12 +75,14 @@ def judge(
     return Judgement(gain, objections, stability, boxes)
 
 
-def shortfalls(model: Predictions, rival: Predictions, classes: tuple[str, ...], name: str = "the other") -> list[str]:
+def shortfalls(
+    model: Predictions, rival: Predictions, classes: tuple[str, ...], name: str = "the other", may_rename: bool = False
+) -> list[str]:
     """The ways in which a model is clearly worse than a rival. Frames in which the rival sees nothing show none."""
     model, rival = counted_once(model, rival)
     if _confirmed_count(rival) < FEWEST_OBJECTS:
         return []
-    found = collapse(model, rival, classes, name)
+    found = collapse(model, rival, classes, name, may_rename)
     own, other = _agreement(model).mean(1), _agreement(rival).mean(1)
     gain = float(_evidence(own.sum(0)) / _evidence(other.sum(0))) - 1
     if gain < -CLEAR_LOSS * _caution(rival) and _certainty(other, own) >= LEAST_CERTAINTY:

@@ -53,7 +53,9 @@ def compare(
 
     def on(conditions: list[Condition], origin: str) -> list[Comparison]:
         named = names_of(conditions).items()
-        found = (_compare(challenger, incumbent, each, f"{origin} ({name})", context) for each, name in named)
+        found = (
+            _compare(challenger, incumbent, each, f"{origin} ({name})", each in new, context) for each, name in named
+        )
         return [each for each in found if each.frames]
 
     return on(new, "of its own frames"), on(old, "frames of the run in service") + on(remembered, "remembered frames")
@@ -81,7 +83,10 @@ def _held_out(run: Path, pixel_range: PixelRange | None) -> list[Condition]:
     return [each for each in conditions if len(each.held_out) >= FEWEST_HELD_OUT]
 
 
-def _compare(challenger: Model, incumbent: Model, condition: Condition, place: str, context: RunContext) -> Comparison:
+def _compare(
+    challenger: Model, incumbent: Model, condition: Condition, place: str, is_new: bool, context: RunContext
+) -> Comparison:
+    """On new frames the incumbent is no authority on classes, and the gate has held the challenger to the source's."""
     evaluator = Evaluator(incumbent, condition.frames, condition.held_out, context)
     try:
         evaluator.enter({"the challenger": challenger}, f"both models on {len(condition.held_out)} {place}")
@@ -91,7 +96,7 @@ def _compare(challenger: Model, incumbent: Model, condition: Condition, place: s
     return Comparison(
         len(old),
         evaluator.entries[0].judgement.gain,
-        tuple(evidence.shortfalls(new, old, classes)),
+        tuple(evidence.shortfalls(new, old, classes, may_rename=is_new)),
         tuple(evidence.shortfalls(old, new, classes)),
         place,
     )
