@@ -102,6 +102,7 @@ def test_where_renaming_is_allowed_losing_objects_still_is_not():
     rival, renamed, lost = (in_first_frames(9, *rows)[:-1] + car for rows in ([row(1, label=2)], [row(1)], [row(2)]))
     assert "another class" in shortfalls(renamed, rival, CLASSES)[0]
     assert not shortfalls(renamed, rival, CLASSES, may_rename=True)
+    assert not shortfalls(in_first_frames(9, row(1)), in_first_frames(9, row(1, label=2)), CLASSES, may_rename=True)
     assert "loses 9 of the 10 car boxes" in shortfalls(lost, rival, CLASSES, may_rename=True)[0]
 
 

@@ -70,6 +70,7 @@ def test_a_later_week_rehearses_and_is_judged_on_an_earlier_one(foggy, week):
     answer = week()
     assert conditions(answer) == {"bright": False, "hazy": True} and len(remembered()) == 2
     new, old = week.sets
+    assert reference.read_condition(foggy).condition.adapted
     assert new.labels is None and old.per_epoch == new.per_epoch and set(old.labels) == set(old.paths)
     assert {path.parent for path in old.paths} == {foggy}
     boxes = answer["conditions"][0]["boxes_per_frame"]

@@ -66,7 +66,9 @@ class Replay:
         """Those that the new frames do not stand for. Old labels for the same weather would hand on their errors."""
         self.moved = has_moved([each.condition for each in self.entries], new)
         return [
-            entry.condition if entry.stored.source == self.source else replace(entry.condition, labels=None)
+            entry.condition
+            if entry.stored.source == self.source
+            else replace(entry.condition, labels=None, adapted=False)
             for entry in ([] if self.moved else self.entries)
             if not any(_stands_for(condition, entry) for condition in new)
         ]

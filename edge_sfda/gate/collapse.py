@@ -1,6 +1,6 @@
 """The ways in which a ruined model can still look steady: it floods frames, or it loses objects or a class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Fates:
 def collapse(
     candidate: Predictions, rival: Predictions, classes: tuple[str, ...], name: str, may_rename: bool = False
 ) -> list[str]:
-    """With `may_rename`, the candidate disputes an object merely by giving it another class."""
+    """With `may_rename`, an object that is found under another class counts as kept."""
     objections = []
     new, old = confident_counts(candidate), confident_counts(rival)
     if new.mean() > max(FLOOD_PER_FRAME, 2 * float(old.mean())):
@@ -45,15 +45,16 @@ def collapse(
 
     frames = [_fates(theirs, own[0]) for theirs, own in zip(rival, candidate, strict=True)]
     fates = Fates(*map(torch.cat, zip(*frames, strict=True)))
-    undisputed = fates.undisputed & ~fates.renamed if may_rename else fates.undisputed
+    if may_rename:
+        fates = replace(fates, kept=fates.kept | fates.renamed, renamed=torch.zeros_like(fates.renamed))
     # A rival that wavers between two classes may be wrong in either, so settling on one loses nothing.
-    kept = fates.kept | (fates.renamed & ~undisputed)
+    kept = fates.kept | (fates.renamed & ~fates.undisputed)
     if len(kept) >= 2 * FEWEST_OBJECTS and kept.float().mean() < KEPT_OVERALL:
         objections.append(f"it loses {int((~kept).sum())} of the {len(kept)} objects that {name} is sure of")
 
     remaining = torch.cat([views[0].above(STILL_FOUND).labels for views in candidate])
     for label in fates.labels.unique().tolist():
-        own = (fates.labels == label) & (undisputed | (label not in remaining))
+        own = (fates.labels == label) & (fates.undisputed | (label not in remaining))
         count, lost = int(own.sum()), int((own & ~fates.kept).sum())
         if count >= FEWEST_OF_A_CLASS and count - lost < KEPT_PER_CLASS * count:
             renamed = int((own & fates.renamed).sum())

@@ -32,6 +32,7 @@ class Condition:
     appearance: Tensor
     background: Tensor | None  # None unless the camera is fixed
     labels: dict[Path, Detections] | None = None  # of remembered training frames, in shares of the frame
+    adapted: bool = False  # those labels are from a model that passed the gate here
 
     @property
     def paths(self) -> list[Path]:

@@ -88,8 +88,9 @@ class Evaluator:
     def entry(self, name: str) -> Entry | None:
         return next((each for each in self.entries if each.name == name), None)
 
-    def shortfalls(self, entry: Entry) -> list[str]:
-        return evidence.shortfalls(self.predictions_of(entry), self.baseline, entry.model.spec.classes, "the source")
+    def shortfalls(self, entry: Entry, may_rename: bool) -> list[str]:
+        classes = entry.model.spec.classes
+        return evidence.shortfalls(self.predictions_of(entry), self.baseline, classes, "the source", may_rename)
 
     def compared(self, shipped: Entry | None) -> list[Compared]:
         after = self.predictions_of(shipped or self.source)

@@ -168,7 +168,8 @@ def read_condition(folder: Path) -> Remembered:
     _require_enough(folder, held_out, list(labels))
     background = None if stored.background is None else torch.tensor(stored.background).float().view(PREVIEW_SIZE)
     frames, appearance = Frames(folder, list(whole)), torch.tensor(stored.appearance).view_as(OFFSETS)
-    return Remembered(folder, stored, Condition(frames, list(labels), held_out, appearance, background, labels))
+    condition = Condition(frames, list(labels), held_out, appearance, background, labels, stored.adapted)
+    return Remembered(folder, stored, condition)
 
 
 def _require_enough(folder: Path, held_out: list[Path], training: list[Path]) -> None:

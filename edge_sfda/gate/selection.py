@@ -117,7 +117,8 @@ class ModelSelector:
                 verdicts[condition], vetoes[condition] = "not-judged", judgement.objections
             elif not judgement.objections:
                 verdicts[condition] = "better"
-            elif losses := evaluator.shortfalls(entry):
+            # It rehearsed the classes of a model that the gate accepted, on more frames than are remembered.
+            elif losses := evaluator.shortfalls(entry, may_rename=condition.adapted):
                 verdicts[condition], vetoes[condition] = "worse", losses
             else:
                 verdicts[condition] = "no-worse"
