@@ -90,6 +90,12 @@ def test_a_rare_class_may_not_vanish_or_be_taken_over():
     assert "gives 5 of them to another class" in objections_with_more_people(in_first_frames(5, row(1)), source)
 
 
+def test_a_few_steady_boxes_among_many_flickering_ones_of_their_class_may_go():
+    source = in_first_frames(5, row(1, label=2))
+    source[5:15] = [(flicker[0], *own[1:]) for flicker, own in zip(SOURCE[5:15], source[5:15], strict=True)]
+    assert not objections_with_more_people(in_first_frames(0), source)
+
+
 def test_objects_that_the_source_gives_two_classes_may_settle_on_one_unless_the_other_vanishes():
     wavering, car = in_first_frames(20, row(1, label=2), row(1, 0.4)), steady(row(0), row(9, label=2))[-1:]
     settled = in_first_frames(20, row(1))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from edge_sfda.gate.matching import (
+    CONFIDENT,
     FEWEST_OBJECTS,
     HINTED,
     STILL_FOUND,
@@ -19,7 +20,8 @@ from edge_sfda.structures import Detections
 
 FLOOD_PER_FRAME = 40
 KEPT_OVERALL, KEPT_PER_CLASS, KEPT_BUSY_FRAMES = 0.7, 0.35, 0.5
-FEWEST_OF_A_CLASS = 4
+# Among many false alarms, a few hold in every view by chance. So few objects count only if most of their class's do.
+FEWEST_OF_A_STEADY_CLASS, STEADY_SHARE = 4, 0.5
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ def collapse(
         objections.append(f"it loses {int((~kept).sum())} of the {len(kept)} objects that {name} is sure of")
 
     remaining = torch.cat([views[0].above(STILL_FOUND).labels for views in candidate])
+    claimed = torch.cat([views[0].above(CONFIDENT).labels for views in rival])
     for label in fates.labels.unique().tolist():
         own = (fates.labels == label) & (fates.undisputed | (label not in remaining))
         count, lost = int(own.sum()), int((own & ~fates.kept).sum())
-        if count >= FEWEST_OF_A_CLASS and count - lost < KEPT_PER_CLASS * count:
+        steady = (fates.labels == label).sum() >= STEADY_SHARE * (claimed == label).sum()
+        if count >= (FEWEST_OF_A_STEADY_CLASS if steady else FEWEST_OBJECTS) and count - lost < KEPT_PER_CLASS * count:
             renamed = int((own & fates.renamed).sum())
             objections.append(
                 f"it loses {lost} of the {count} {classes[label]} boxes that {name} is sure of"

@@ -80,7 +80,7 @@ class ModelSelector:
             "first_teacher": teacher and teacher.name + self._where(self.new[0]),
         }
         comparison = [frame for own in self.new for frame in self.evaluators[own].compared(self._entry(own, winner))]
-        shown = winner or (candidates[-1] if candidates else None)
+        shown = winner or (candidates[0] if candidates else None)
         records = [self._record(condition, shown, condition in known) for condition in self.evaluators]
         verdict: Verdict = "adapted" if winner else "kept-source"
         model = winner.model if winner else self.source
