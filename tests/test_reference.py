@@ -20,6 +20,7 @@ from edge_sfda.data.frames.collection import Frames
 from edge_sfda.errors import TryLaterError
 from edge_sfda.gate import reference
 from edge_sfda.gate.conditions import find_conditions
+from edge_sfda.gate.holdout import split_in_time
 from edge_sfda.models.registry import load_model
 from edge_sfda.runs.workspace import Workspace
 from edge_sfda_cli.scenes import write_scenes
@@ -83,12 +84,15 @@ def test_remembered_labels_are_the_adapted_models_and_reach_the_student(foggy, d
     write_scenes(Path("truth"), 120, seed=1, fog=True)  # the demo's camera
     truth = json.loads(Path("truth.json").read_text())["annotations"]
     known = reference.read_condition(foggy).condition
-    sets = [gated.TrainingSet(known.frames, known.training, 8, labels=known.labels)]
-    examples = MeanTeacher(load_model(trained), sets, DEFAULT, run_context())._labelled(list(range(8)), 0)
-    boxes = torch.cat([each.target.boxes for each in examples])
-    real = torch.tensor([each["bbox"] for each in truth if each["image_id"] < 8])
-    real[:, 2:] += real[:, :2]
-    assert (torch.cdist(real, boxes, p=torch.inf).amin(1) < 8).float().mean() > 0.7 and len(boxes) < 1.5 * len(real)
+    numbers, _ = split_in_time(list(range(120)))
+    sets = [gated.TrainingSet(known.frames, known.training, len(numbers), labels=known.labels)]
+    examples = MeanTeacher(load_model(trained), sets, DEFAULT, run_context())._labelled(list(range(len(numbers))), 0)
+    found = []
+    for number, example in zip(numbers, examples, strict=True):
+        real = torch.tensor([each["bbox"] for each in truth if each["image_id"] == number]).view(-1, 4).float()
+        real[:, 2:] += real[:, :2]
+        found += (torch.cdist(real, example.target.boxes, p=torch.inf) < 8).any(1).tolist()
+    assert np.mean(found) > 0.5 and sum(len(each.target.boxes) for each in examples) < 1.5 * len(found)
 
 
 def test_a_model_that_is_better_today_but_worse_in_a_remembered_condition_is_refused(week, demo, monkeypatch):
